@@ -1,0 +1,296 @@
+//! Convolution: its shape, the choice of algorithm, its packed filters and its split over threads.
+//!
+//! The output is cut into blocks. Each block is *prepared* (its input is activated, transformed and
+//! encoded as rows) and then *multiplied* by one panel of filters after another.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::arithmetic::Arithmetic;
+use super::buffer::{Disjoint, padded};
+use super::direct::Direct;
+use super::engine::{Engine, dispatch};
+use super::epilogue::{Epilogue, Output};
+use super::layout::Layout;
+use super::norm::MOMENT_ROWS;
+use super::pool::Pool;
+use super::prologue::Input;
+use super::winograd::{self, Winograd};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Algorithm {
+    Direct,
+    /// F(2x2, 3x3): 4/9 of the multiplies, 16/9 of the weights.
+    Winograd2,
+    /// F(4x4, 3x3): a quarter of the multiplies, four times the weights.
+    Winograd4,
+}
+
+impl Algorithm {
+    /// Winograd trades multiplies for weights, which pays only while each weight that comes from
+    /// memory serves enough tiles.
+    pub fn choose(kernel: [usize; 2], stride: [usize; 2], size: [usize; 2]) -> Self {
+        const FEWEST_TILES: usize = 12;
+        let tiles = |side: usize| size[0].div_ceil(side) * size[1].div_ceil(side);
+        match (kernel, stride) {
+            ([3, 3], [1, 1]) if tiles(4) >= FEWEST_TILES => Self::Winograd4,
+            ([3, 3], [1, 1]) if tiles(2) >= FEWEST_TILES => Self::Winograd2,
+            _ => Self::Direct,
+        }
+    }
+}
+
+/// A bank of filters, and how it is multiplied.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Filters {
+    /// The channel count of each source that is joined into the input.
+    pub inputs: Vec<usize>,
+    pub outputs: usize,
+    pub kernel: [usize; 2],
+    /// Whether the weights are `[inputs][outputs]`, not `[outputs][inputs][height][width]`.
+    pub transposed: bool,
+    pub algorithm: Algorithm,
+}
+
+impl Filters {
+    /// Input channels, with their padding.
+    pub fn depth(&self) -> usize {
+        self.inputs.iter().copied().map(padded).sum()
+    }
+
+    /// The number of weights.
+    pub fn count(&self) -> usize {
+        self.inputs.iter().sum::<usize>() * self.outputs * self.kernel[0] * self.kernel[1]
+    }
+
+    pub fn panels(&self, layout: Layout) -> usize {
+        padded(self.outputs).div_ceil(layout.panel)
+    }
+
+    /// Matrix products for each panel: the kernel's taps, or a Winograd tile's positions.
+    fn products(&self) -> usize {
+        match self.algorithm {
+            Algorithm::Direct => self.kernel[0] * self.kernel[1],
+            Algorithm::Winograd2 => 16,
+            Algorithm::Winograd4 => 36,
+        }
+    }
+
+    /// Words that one panel of output channels packs to.
+    pub fn panel_len(&self, layout: Layout) -> usize {
+        self.products() * layout.panel_len(self.depth())
+    }
+
+    /// Packs one panel of `weights` into `packed`, in the order that it is multiplied in.
+    pub fn pack_panel(&self, layout: Layout, weights: &[f32], panel: usize, packed: &mut [f32]) {
+        assert!(weights.len() == self.count() && packed.len() == self.panel_len(layout));
+        let (depth, taps) = (self.depth(), self.kernel[0] * self.kernel[1]);
+        let inputs: usize = self.inputs.iter().sum();
+        let (output_stride, input_stride) = if self.transposed { (1, self.outputs) } else { (inputs * taps, taps) };
+        let mut filter = vec![0.0; taps * depth];
+        let mut column = vec![0.0; depth];
+        let mut row = vec![0.0; layout.encoding.row_stride(depth)];
+        packed.fill(0.0);
+        for output in panel * layout.panel..self.outputs.min((panel + 1) * layout.panel) {
+            let (mut from, mut start) = (output * output_stride, 0);
+            for &channels in &self.inputs {
+                for channel in start..start + channels {
+                    for tap in 0..taps {
+                        filter[tap * depth + channel] = weights[from + tap];
+                    }
+                    from += input_stride;
+                }
+                start += padded(channels);
+            }
+            for (product, to) in packed.chunks_exact_mut(layout.panel_len(depth)).enumerate() {
+                match self.algorithm {
+                    Algorithm::Direct => column.copy_from_slice(&filter[product * depth..][..depth]),
+                    Algorithm::Winograd2 => winograd::transform_filter::<4>(&filter, product, &mut column),
+                    Algorithm::Winograd4 => winograd::transform_filter::<6>(&filter, product, &mut column),
+                }
+                layout.encoding.encode(&column, &mut row);
+                layout.set_column(to, output % layout.panel, &row, depth);
+            }
+        }
+    }
+}
+
+/// One convolution layer. A linear layer is a 1x1 convolution with a pixel for each token.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Conv {
+    pub filters: Filters,
+    pub stride: [usize; 2],
+    /// Zeros above and to the left; those below and to the right follow from `size`.
+    pub padding: [usize; 2],
+    /// The output's height and width.
+    pub size: [usize; 2],
+}
+
+/// A rectangle of output pixels.
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub index: usize,
+    pub origin: [usize; 2],
+    pub size: [usize; 2],
+}
+
+/// The blocks of a layer and the scratch memory that one thread needs for one of them.
+#[derive(Clone, Copy)]
+pub(super) struct Blocking {
+    pub size: [usize; 2],
+    pub rows_len: usize,
+    pub temporary_len: usize,
+}
+
+/// Everything that a block's two phases read.
+pub(super) struct Job<'a> {
+    pub conv: &'a Conv,
+    pub input: &'a Input<'a>,
+    pub epilogue: Epilogue<'a>,
+    pub depth: usize,
+}
+
+/// The two phases of an [`Algorithm`].
+///
+/// # Safety
+/// `rows` and `temporary` are as long as [`Method::blocking`] says, `weights` is one packed panel,
+/// and the CPU has `A`'s instructions.
+pub(super) trait Method {
+    fn blocking(conv: &Conv, engine: Engine) -> Blocking;
+    /// The number of parts of a block that can be prepared independently.
+    fn units(conv: &Conv, block: Block) -> usize;
+    unsafe fn prepare<A: Arithmetic>(job: &Job, block: Block, units: Range<usize>, rows: *mut f32, temporary: *mut f32);
+    unsafe fn multiply<A: Arithmetic>(
+        job: &Job,
+        block: Block,
+        panel: usize,
+        weights: *const f32,
+        rows: *const f32,
+        temporary: *mut f32,
+    );
+}
+
+/// The size of equal parts of `total`, each at most `most`.
+pub(super) fn even_part(total: usize, most: usize) -> usize {
+    total.div_ceil(total.div_ceil(most.max(1)))
+}
+
+impl Conv {
+    fn blocking(&self, engine: Engine) -> Blocking {
+        match self.filters.algorithm {
+            Algorithm::Direct => Direct::blocking(self, engine),
+            Algorithm::Winograd2 => Winograd::<4>::blocking(self, engine),
+            Algorithm::Winograd4 => Winograd::<6>::blocking(self, engine),
+        }
+    }
+
+    fn blocks(&self, blocking: Blocking) -> usize {
+        self.size[0].div_ceil(blocking.size[0]) * self.size[1].div_ceil(blocking.size[1])
+    }
+
+    fn block(&self, blocking: Blocking, index: usize) -> Block {
+        let across = self.size[1].div_ceil(blocking.size[1]);
+        let origin = [index / across * blocking.size[0], index % across * blocking.size[1]];
+        Block { index, origin, size: [0, 1].map(|axis| blocking.size[axis].min(self.size[axis] - origin[axis])) }
+    }
+
+    pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
+        let blocking = self.blocking(engine);
+        threads * padded(blocking.rows_len + blocking.temporary_len)
+    }
+
+    /// The length of the statistics that this layer writes for a later norm.
+    pub fn moments_len(&self, engine: Engine) -> usize {
+        self.blocks(self.blocking(engine)) * MOMENT_ROWS * padded(self.filters.outputs)
+    }
+
+    /// Multiplies and adds of the direct algorithm, which is what peers count.
+    pub fn operations(&self) -> usize {
+        2 * self.filters.count() * self.size[0] * self.size[1]
+    }
+
+    /// Convolves `input` with the packed `weights`.
+    pub fn run(
+        &self,
+        engine: Engine,
+        pool: &mut Pool,
+        input: &Input,
+        weights: &[f32],
+        output: Output,
+        scratch: &mut [f32],
+    ) {
+        let (filters, layout) = (&self.filters, engine.layout());
+        input.check();
+        assert!(input.sources.iter().map(|source| source.channels).eq(filters.inputs.iter().copied()));
+        assert!(filters.algorithm == Algorithm::Direct || (filters.kernel, self.stride) == ([3, 3], [1, 1]));
+        assert_eq!(weights.len(), filters.panels(layout) * filters.panel_len(layout));
+        assert!(scratch.len() >= self.scratch_len(engine, pool.threads()));
+        let blocking = self.blocking(engine);
+        let epilogue =
+            Epilogue::new(output, self.size[0] * self.size[1], padded(filters.outputs), self.blocks(blocking));
+        let job = Job { conv: self, input, epilogue, depth: filters.depth() };
+        // SAFETY: every length is checked above, and an engine's instructions exist.
+        dispatch!(engine, A => unsafe {
+            match filters.algorithm {
+                Algorithm::Direct => job.run::<A, Direct>(pool, blocking, weights, scratch),
+                Algorithm::Winograd2 => job.run::<A, Winograd<4>>(pool, blocking, weights, scratch),
+                Algorithm::Winograd4 => job.run::<A, Winograd<6>>(pool, blocking, weights, scratch),
+            }
+        });
+    }
+}
+
+impl Job<'_> {
+    unsafe fn run<A: Arithmetic, M: Method>(
+        &self,
+        pool: &mut Pool,
+        blocking: Blocking,
+        weights: &[f32],
+        scratch: &mut [f32],
+    ) {
+        let conv = self.conv;
+        let (threads, blocks) = (pool.threads(), conv.blocks(blocking));
+        let (panels, panel_len) = (conv.filters.panels(A::LAYOUT), conv.filters.panel_len(A::LAYOUT));
+        // Each thread's part of the scratch stays put from layer to layer, and so in its cache.
+        let part = scratch.len() / threads / padded(1) * padded(1);
+        let scratch = Disjoint::new(scratch);
+        let temporary = |thread: usize| scratch.at(thread * part);
+        let rows = |thread: usize| scratch.at(thread * part + blocking.temporary_len);
+        let prepare = |block, units, owner, thread| {
+            A::compile(
+                #[inline(always)]
+                || M::prepare::<A>(self, block, units, rows(owner), temporary(thread)),
+            );
+        };
+        let multiply = |block, panel: usize, owner, thread| {
+            let weights = weights.as_ptr().add(panel * panel_len);
+            A::compile(
+                #[inline(always)]
+                || M::multiply::<A>(self, block, panel, weights, rows(owner), temporary(thread)),
+            );
+        };
+
+        // While there is a block for every thread, each keeps its rows in its own cache.
+        let whole = blocks - blocks % threads;
+        pool.run(whole, &|index, thread| {
+            let block = conv.block(blocking, index);
+            prepare(block, 0..M::units(conv, block), thread, thread);
+            (0..panels).for_each(|panel| multiply(block, panel, thread, thread));
+        });
+
+        // The threads share the remaining blocks: first by input pixel, then by output channel.
+        let rest = blocks - whole;
+        let pieces = threads.min(M::units(conv, conv.block(blocking, 0)));
+        pool.run(rest * pieces, &|task, thread| {
+            let (owner, piece) = (task / pieces, task % pieces);
+            let block = conv.block(blocking, whole + owner);
+            let units = M::units(conv, block);
+            prepare(block, units * piece / pieces..units * (piece + 1) / pieces, owner, thread);
+        });
+        pool.run(rest * panels, &|task, thread| {
+            let owner = task / panels;
+            multiply(conv.block(blocking, whole + owner), task % panels, owner, thread);
+        });
+    }
+}

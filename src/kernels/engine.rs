@@ -1,0 +1,148 @@
+//! Choosing the instructions at run time.
+
+use super::layout::{Encoding, Layout};
+
+/// A family of CPU instructions that the kernels are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum InstructionSet {
+    /// Plain code for any CPU.
+    Portable,
+    /// x86-64 with AVX2 and FMA.
+    Avx2,
+    /// AVX2 with the 256-bit dot products (Intel Core since the 12th generation).
+    Avx2Vnni,
+    /// x86-64 with AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// AVX-512 with dot products (AMD Zen 4, Intel Xeon since Cascade Lake).
+    Avx512Vnni,
+    /// Any aarch64 CPU (Raspberry Pi 4, Jetson Nano).
+    Neon,
+    /// aarch64 with fp16 arithmetic (Raspberry Pi 5, Jetson Orin).
+    NeonFp16,
+}
+
+impl InstructionSet {
+    /// The sets that this CPU runs, slowest first.
+    pub fn available() -> Vec<Self> {
+        let all = <Self as clap::ValueEnum>::value_variants();
+        all.iter().copied().filter(|set| set.is_available()).collect()
+    }
+
+    /// The fastest set that this CPU runs.
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self::Portable)
+    }
+
+    fn is_available(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::is_x86_feature_detected as has;
+        match self {
+            Self::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => has!("avx2") && has!("fma"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2Vnni => Self::Avx2.is_available() && has!("avxvnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => Self::Avx512.is_available() && has!("avx512vnni"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => true,
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonFp16 => std::arch::is_aarch64_feature_detected!("fp16"),
+            _ => false,
+        }
+    }
+
+    /// How weights are stored for this set, or `None` for `half` without fast 16-bit arithmetic.
+    pub(crate) fn layout(self, half: bool) -> Option<Layout> {
+        let (encoding, panel) = match (self, half) {
+            (Self::Portable | Self::Neon, true) => return None,
+            (Self::Portable | Self::Neon | Self::NeonFp16, false) => (Encoding::F32, 8),
+            (Self::NeonFp16, true) => (Encoding::F16, 16),
+            (Self::Avx2 | Self::Avx2Vnni, false) => (Encoding::F32, 16),
+            (Self::Avx2 | Self::Avx2Vnni, true) => (Encoding::I16, 16),
+            (Self::Avx512 | Self::Avx512Vnni, false) => (Encoding::F32, 32),
+            (Self::Avx512 | Self::Avx512Vnni, true) => (Encoding::I16, 32),
+        };
+        Some(Layout { encoding, panel })
+    }
+}
+
+/// An instruction set that this CPU is known to run, at one precision.
+#[derive(Clone, Copy, Debug)]
+pub struct Engine {
+    instructions: InstructionSet,
+    layout: Layout,
+    cache_bytes: usize,
+}
+
+impl Engine {
+    /// `None` if this CPU lacks the set, or the set lacks the precision. Blocks of work are sized
+    /// for a cache of `cache_bytes` for each thread.
+    pub fn new(instructions: InstructionSet, half: bool, cache_bytes: usize) -> Option<Self> {
+        let layout = instructions.layout(half)?;
+        instructions.is_available().then_some(Self { instructions, layout, cache_bytes })
+    }
+
+    pub fn instructions(self) -> InstructionSet {
+        self.instructions
+    }
+
+    pub fn layout(self) -> Layout {
+        self.layout
+    }
+
+    pub(super) fn cache_bytes(self) -> usize {
+        self.cache_bytes
+    }
+}
+
+/// One core's share of the level-2 cache. Where Linux does not say, a Raspberry Pi 4's.
+pub fn level2_cache_bytes() -> usize {
+    let read = |name: &str| std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index2/{name}")).ok();
+    let share = || {
+        let kibibytes: usize = read("size")?.trim().strip_suffix('K')?.parse().ok()?;
+        let sharers: u32 =
+            read("shared_cpu_map")?.chars().filter_map(|digit| digit.to_digit(16)).map(u32::count_ones).sum();
+        Some(kibibytes * 1024 / sharers.max(1) as usize)
+    };
+    share().unwrap_or(256 * 1024)
+}
+
+/// Evaluates `$body` with `$A` naming the engine's [`Arithmetic`](super::arithmetic::Arithmetic).
+macro_rules! dispatch {
+    ($engine:expr, $A:ident => $body:expr) => {{
+        use $crate::kernels::InstructionSet::*;
+        #[allow(unused_imports)]
+        use $crate::kernels::{self as k, portable::Broadcast};
+        macro_rules! with {
+            ($arithmetic:ty) => {{
+                type $A = $arithmetic;
+                assert_eq!(<$A as k::arithmetic::Arithmetic>::LAYOUT, $engine.layout());
+                $body
+            }};
+        }
+        match ($engine.instructions(), $engine.layout().encoding.is_scaled()) {
+            #[cfg(target_arch = "x86_64")]
+            (Avx2 | Avx2Vnni, false) => with!(Broadcast<k::x86::Avx2>),
+            #[cfg(target_arch = "x86_64")]
+            (Avx2, true) => with!(k::x86::Avx2Pairs),
+            #[cfg(target_arch = "x86_64")]
+            (Avx2Vnni, true) => with!(k::x86::Avx2Vnni),
+            #[cfg(target_arch = "x86_64")]
+            (Avx512 | Avx512Vnni, false) => with!(Broadcast<k::x86::Avx512>),
+            #[cfg(target_arch = "x86_64")]
+            (Avx512, true) => with!(k::x86::Avx512Pairs),
+            #[cfg(target_arch = "x86_64")]
+            (Avx512Vnni, true) => with!(k::x86::Avx512Vnni),
+            #[cfg(target_arch = "aarch64")]
+            (Neon | NeonFp16, false) => with!(k::neon::NeonF32),
+            #[cfg(target_arch = "aarch64")]
+            (NeonFp16, true) => with!(k::neon::NeonF16),
+            _ => with!(Broadcast<k::portable::Portable>),
+        }
+    }};
+}
+pub(super) use dispatch;

@@ -1,0 +1,223 @@
+//! AVX2 and AVX-512. Their `half` is 16-bit integers, which every such CPU multiplies in pairs.
+
+use std::arch::x86_64::*;
+
+use super::arithmetic::Arithmetic;
+use super::layout::Encoding;
+use super::vector::{Vector, operators};
+
+/// The methods of [`Vector`] that are one intrinsic at either width.
+macro_rules! intrinsics {
+    ($splat:ident, $load:ident, $store:ident, $mul_add:ident, $max:ident, $min:ident) => {
+        #[inline(always)]
+        unsafe fn splat(value: f32) -> Self {
+            Self($splat(value))
+        }
+
+        #[inline(always)]
+        unsafe fn load(from: *const f32) -> Self {
+            Self($load(from))
+        }
+
+        #[inline(always)]
+        unsafe fn store(self, to: *mut f32) {
+            $store(to, self.0);
+        }
+
+        #[inline(always)]
+        fn mul_add(self, factor: Self, addend: Self) -> Self {
+            Self(unsafe { $mul_add(self.0, factor.0, addend.0) })
+        }
+
+        #[inline(always)]
+        fn max(self, other: Self) -> Self {
+            Self(unsafe { $max(self.0, other.0) })
+        }
+
+        #[inline(always)]
+        fn min(self, other: Self) -> Self {
+            Self(unsafe { $min(self.0, other.0) })
+        }
+
+        #[inline(always)]
+        unsafe fn prefetch(address: *const u8) {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        }
+    };
+}
+
+/// Folds the eight lanes of an AVX register with a 128-bit operation.
+macro_rules! fold_lanes {
+    ($register:expr, $operation:ident) => {{
+        let four = $operation(_mm256_castps256_ps128($register), _mm256_extractf128_ps::<1>($register));
+        let two = $operation(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($operation(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx2(__m256);
+
+operators!(Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
+
+// SAFETY (each block): a vector exists only where its instruction set does.
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const TILE_ROWS: usize = 6;
+
+    #[target_feature(enable = "avx2,fma")]
+    unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    intrinsics!(_mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_max_ps, _mm256_min_ps);
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        unsafe { Self::from_bits(_mm256_slli_epi32::<23>(self.bits())) }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        unsafe { fold_lanes!(self.0, _mm_add_ps) }
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        unsafe { fold_lanes!(self.0, _mm_max_ps) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx512(__m512);
+
+operators!(Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
+
+// SAFETY (each block): a vector exists only where its instruction set does.
+impl Vector for Avx512 {
+    const LANES: usize = 16;
+    const TILE_ROWS: usize = 8;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+    unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    intrinsics!(_mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps, _mm512_max_ps, _mm512_min_ps);
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        unsafe { Self::from_bits(_mm512_slli_epi32::<23>(self.bits())) }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        unsafe { _mm512_reduce_add_ps(self.0) }
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        unsafe { _mm512_reduce_max_ps(self.0) }
+    }
+}
+
+/// Defines an [`Arithmetic`] on pairs of `i16`, from the instruction that adds their products.
+macro_rules! integer_pairs {
+    ($name:ident on $vector:ident with $features:literal, |$sums:ident, $lhs:ident, $rhs:ident| $accumulate:expr) => {
+        pub struct $name;
+
+        impl Arithmetic for $name {
+            type Vector = $vector;
+            type Lhs = *const f32;
+
+            const ENCODING: Encoding = Encoding::I16;
+
+            #[target_feature(enable = $features)]
+            unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+
+            #[inline(always)]
+            unsafe fn load_lhs(row: *const f32) -> *const f32 {
+                row
+            }
+
+            #[inline(always)]
+            unsafe fn accumulate<const STEP: i32>(sums: $vector, lhs: *const f32, rhs: $vector) -> $vector {
+                let pair = $vector::splat(*lhs.add(STEP as usize));
+                let [$sums, $lhs, $rhs] = [sums.bits(), pair.bits(), rhs.bits()];
+                $vector::from_bits($accumulate)
+            }
+
+            #[inline(always)]
+            unsafe fn widen(sums: $vector, _part: usize) -> $vector {
+                sums.integers_to_floats()
+            }
+
+            #[inline(always)]
+            unsafe fn store_encoded(values: $vector, to: *mut f32) {
+                values.store_as_i16(to);
+            }
+        }
+    };
+}
+
+integer_pairs!(Avx2Pairs on Avx2 with "avx2,fma", |sums, lhs, rhs| {
+    _mm256_add_epi32(sums, _mm256_madd_epi16(lhs, rhs))
+});
+integer_pairs!(Avx2Vnni on Avx2 with "avx2,fma,avxvnni", |sums, lhs, rhs| {
+    _mm256_dpwssds_avx_epi32(sums, lhs, rhs)
+});
+integer_pairs!(Avx512Pairs on Avx512 with "avx512f,avx512bw,avx512dq,avx512vl", |sums, lhs, rhs| {
+    _mm512_add_epi32(sums, _mm512_madd_epi16(lhs, rhs))
+});
+// The sums cannot overflow. The saturating form is used because LLVM splits the other in two.
+integer_pairs!(Avx512Vnni on Avx512 with "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", |sums, lhs, rhs| {
+    _mm512_dpwssds_epi32(sums, lhs, rhs)
+});
+
+impl Avx2 {
+    #[inline(always)]
+    unsafe fn bits(self) -> __m256i {
+        _mm256_castps_si256(self.0)
+    }
+
+    #[inline(always)]
+    unsafe fn from_bits(bits: __m256i) -> Self {
+        Self(_mm256_castsi256_ps(bits))
+    }
+
+    #[inline(always)]
+    unsafe fn integers_to_floats(self) -> Self {
+        Self(_mm256_cvtepi32_ps(self.bits()))
+    }
+
+    #[inline(always)]
+    unsafe fn store_as_i16(self, to: *mut f32) {
+        let whole = _mm256_cvtps_epi32(self.0);
+        let narrow = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256::<1>(whole));
+        _mm_storeu_si128(to.cast(), narrow);
+    }
+}
+
+impl Avx512 {
+    #[inline(always)]
+    unsafe fn bits(self) -> __m512i {
+        _mm512_castps_si512(self.0)
+    }
+
+    #[inline(always)]
+    unsafe fn from_bits(bits: __m512i) -> Self {
+        Self(_mm512_castsi512_ps(bits))
+    }
+
+    #[inline(always)]
+    unsafe fn integers_to_floats(self) -> Self {
+        Self(_mm512_cvtepi32_ps(self.bits()))
+    }
+
+    #[inline(always)]
+    unsafe fn store_as_i16(self, to: *mut f32) {
+        _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(self.0)));
+    }
+}
