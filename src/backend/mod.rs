@@ -1,0 +1,125 @@
+//! The [`Denoiser`] implementations.
+
+pub mod cpu;
+pub mod ort;
+
+use anyhow::Result;
+
+use crate::Progress;
+use crate::bundle::Bundle;
+use crate::error::require;
+use crate::kernels::InstructionSet;
+use crate::sampler::Denoiser;
+
+const MOST_THREADS: usize = 1024;
+
+/// What runs the network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Backend {
+    /// fewstep's own kernels.
+    #[default]
+    Cpu,
+    /// ONNX Runtime on the CPU.
+    Ort,
+    /// ONNX Runtime on an NVIDIA GPU.
+    Cuda,
+    /// ONNX Runtime with TensorRT on an NVIDIA GPU.
+    Tensorrt,
+    /// ONNX Runtime on any Vulkan GPU.
+    Webgpu,
+}
+
+/// The arithmetic of the network's matrix products.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Precision {
+    /// half where that is faster, otherwise f32.
+    #[default]
+    Auto,
+    /// 32-bit floats.
+    F32,
+    /// The fastest 16-bit arithmetic of the device.
+    Half,
+}
+
+crate::error::display_as_option_value!(Backend, Precision, InstructionSet);
+
+/// Where and how a model runs.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceOptions {
+    /// What runs the network
+    #[arg(long, default_value_t, value_name = "NAME")]
+    pub backend: Backend,
+    /// The arithmetic of the network
+    #[arg(long, default_value_t, value_name = "NAME")]
+    pub precision: Precision,
+    /// CPU threads [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    pub threads: Option<usize>,
+    /// The CPU instructions to use [default: the fastest that this CPU has]
+    #[arg(long, value_name = "NAME")]
+    pub instructions: Option<InstructionSet>,
+}
+
+impl DeviceOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        let threads = self.thread_count();
+        require!((1..=MOST_THREADS).contains(&threads), "--threads is {threads}, but must be from 1 to {MOST_THREADS}");
+        require!(
+            self.instructions.is_none() || self.backend == Backend::Cpu,
+            "--instructions applies to --backend cpu, not {}",
+            self.backend
+        );
+        Ok(())
+    }
+
+    /// The number of threads that will be used.
+    pub fn thread_count(&self) -> usize {
+        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+    }
+}
+
+/// The time that one layer took.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct LayerCost {
+    /// The layer's name in the graph.
+    pub name: String,
+    /// Its kernel and shape.
+    pub kind: String,
+    /// Multiplies and adds, as a direct computation would need.
+    pub operations: usize,
+    /// The mean time for one image.
+    pub milliseconds: f64,
+}
+
+/// A network that is ready to run at one image size.
+pub trait Network: Denoiser + Send {
+    /// The most images that one call to `predict` takes.
+    fn batch_size(&self) -> usize;
+    /// The precision in use; never [`Precision::Auto`].
+    fn precision(&self) -> Precision;
+    /// The instructions or the library in use.
+    fn device(&self) -> String;
+
+    /// What each layer has cost since the last call, where the back end can tell.
+    fn take_costs(&mut self) -> Vec<LayerCost> {
+        Vec::new()
+    }
+}
+
+/// Loads a network for images of `shape`, of which `count` are wanted at a time.
+pub fn load(
+    bundle: &Bundle,
+    shape: [usize; 3],
+    count: usize,
+    options: &DeviceOptions,
+    progress: &Progress,
+) -> Result<Box<dyn Network>> {
+    Ok(match options.backend {
+        Backend::Cpu => Box::new(cpu::CpuNetwork::load(bundle, shape, options, progress)?),
+        _ => Box::new(ort::OrtNetwork::load(bundle, shape, count, options, progress)?),
+    })
+}

@@ -1,0 +1,85 @@
+//! Reading and writing files: mappings, JSON, and writes that are all or nothing.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use tempfile::NamedTempFile;
+
+/// The start of the name of a file or folder that is still being written.
+pub const PARTIAL: &str = ".fewstep-partial-";
+
+/// Maps a file for reading.
+#[allow(unsafe_code)]
+pub fn map(path: &Path) -> Result<Mmap> {
+    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    // SAFETY: this holds only while no one writes to the file. fewstep replaces files by renaming,
+    // which leaves a mapping intact; another program that truncates one ends this process.
+    let mapping = unsafe { Mmap::map(&file) }.with_context(|| format!("cannot map {}", path.display()))?;
+    ensure!(
+        !mapping.starts_with(b"version https://git-lfs"),
+        "{} is a git-lfs pointer, not the file itself; run `git lfs pull` in that repository",
+        path.display()
+    );
+    Ok(mapping)
+}
+
+/// Reads a JSON object, in any Unicode encoding that a byte-order mark names.
+pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    let bytes = map(path)?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    serde_json::from_str(&text)
+        .with_context(|| format!("{} is not a JSON object; correct it or fetch it again", path.display()))
+}
+
+/// Converts JSON fields to a type, naming the field that does not fit.
+pub fn parse<T: DeserializeOwned>(fields: Map<String, Value>) -> Result<T> {
+    serde_path_to_error::deserialize(Value::Object(fields)).map_err(|error| anyhow::anyhow!("{error}"))
+}
+
+/// The folder that holds `path`.
+pub fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A new file in `folder` that is deleted unless it is persisted.
+pub fn partial_file(folder: &Path) -> std::io::Result<NamedTempFile> {
+    // The crate's own files are private to their owner, which a picture should not be.
+    tempfile::Builder::new().prefix(PARTIAL).make_in(folder, |path| File::create_new(path))
+}
+
+/// Writes a whole file to the disk under a temporary name beside `path`.
+pub fn write_partial(path: &Path, contents: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<NamedTempFile> {
+    let write = || -> Result<NamedTempFile> {
+        let partial = partial_file(parent(path))?;
+        let mut writer = BufWriter::new(partial.as_file());
+        contents(&mut writer)?;
+        writer.into_inner().map_err(std::io::IntoInnerError::into_error)?.sync_all()?;
+        Ok(partial)
+    };
+    // An error that came from making the contents already says where.
+    write().map_err(|error| {
+        if error.chain().count() == 1 && error.is::<std::io::Error>() {
+            error.context(cannot_write(path))
+        } else {
+            error
+        }
+    })
+}
+
+/// Writes a file so that `path` holds either all of it or what it held before.
+pub fn write_whole(path: &Path, contents: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    write_partial(path, contents)?
+        .persist(path)
+        .map(drop)
+        .map_err(|failure| failure.error)
+        .with_context(|| cannot_write(path))
+}
+
+pub fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}; check that its folder is writable and has free space", path.display())
+}

@@ -1,0 +1,79 @@
+//! `fewstep.json`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::files;
+use crate::process::{Schedule, ScheduleConfig};
+
+pub const FORMAT_VERSION: u64 = 1;
+const LONGEST_SIDE: usize = 4096;
+const MOST_CHANNELS: usize = 1024;
+
+/// What a bundle says about its model.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// The version of the bundle format.
+    pub format_version: u64,
+    /// The hub id, or the name of the file or folder, that the model came from.
+    pub name: String,
+    /// The channels, height and width of the images that it was trained on.
+    pub sample_shape: [usize; 3],
+    /// What a height or width must be a multiple of. Absent if the graph takes one size only.
+    pub size_multiple: Option<usize>,
+    /// The number of weights.
+    pub parameters: usize,
+    /// BLAKE3 of the weights' names and values.
+    pub weights_hash: String,
+    /// The forward process that it was trained on.
+    pub schedule: ScheduleConfig,
+}
+
+impl Manifest {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let fields = files::read_json(path)?;
+        let version = fields.get("format_version").and_then(serde_json::Value::as_u64).unwrap_or(0);
+        ensure!(
+            version <= FORMAT_VERSION,
+            "{} has format_version {version}, but this fewstep reads up to {FORMAT_VERSION}; update fewstep",
+            path.display()
+        );
+        let checked = || -> Result<Self> {
+            let manifest: Self = files::parse(fields)?;
+            manifest.check()?;
+            Ok(manifest)
+        };
+        checked().with_context(|| {
+            format!("{} is not a valid manifest; correct it or export the model again", path.display())
+        })
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(self.format_version > 0, "format_version is 0");
+        let channels = self.sample_shape[0];
+        ensure!(
+            (1..=MOST_CHANNELS).contains(&channels),
+            "the images have {channels} channels, but must have 1 to {MOST_CHANNELS}"
+        );
+        ensure!(blake3::Hash::from_hex(&self.weights_hash).is_ok(), "weights_hash is not 64 hexadecimal digits");
+        for side in &self.sample_shape[1..] {
+            self.check_side("the sample size", *side).map_err(anyhow::Error::msg)?;
+        }
+        Schedule::new(self.schedule.clone()).map(drop)
+    }
+
+    /// Whether the network can work at this height or width, which the message calls `subject`.
+    pub(crate) fn check_side(&self, subject: &str, side: usize) -> Result<(), String> {
+        let multiple = self.size_multiple.unwrap_or(1);
+        if !(1..=LONGEST_SIDE).contains(&side) {
+            Err(format!("{subject} is {side}, but must be from 1 to {LONGEST_SIDE}"))
+        } else if !side.is_multiple_of(multiple) {
+            Err(format!("{subject} is {side}, but this model needs a multiple of {multiple}"))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Making and reading the pieces of an ONNX graph.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+use tract_onnx::pb::attribute_proto::AttributeType;
+use tract_onnx::pb::tensor_proto::{DataLocation, DataType};
+use tract_onnx::pb::tensor_shape_proto::{Dimension, dimension};
+use tract_onnx::pb::{
+    AttributeProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto, TensorShapeProto,
+    TypeProto, ValueInfoProto, type_proto,
+};
+
+pub const FLOAT: i32 = DataType::Float as i32;
+pub const INT64: i32 = DataType::Int64 as i32;
+
+/// An attribute's value.
+#[derive(Clone, Copy)]
+pub enum Attribute<'a> {
+    Float(f32),
+    Int(i64),
+    Ints(&'a [i64]),
+    Text(&'a str),
+}
+
+pub fn node(op: &str, inputs: &[&str], output: &str, attributes: &[(&str, Attribute)]) -> NodeProto {
+    let attributes = attributes.iter().map(|&(name, value)| {
+        // The type is what tells a zero from a missing value.
+        let typed =
+            |kind: AttributeType| AttributeProto { name: name.into(), r#type: kind as i32, ..Default::default() };
+        match value {
+            Attribute::Float(f) => AttributeProto { f, ..typed(AttributeType::Float) },
+            Attribute::Int(i) => AttributeProto { i, ..typed(AttributeType::Int) },
+            Attribute::Ints(ints) => AttributeProto { ints: ints.into(), ..typed(AttributeType::Ints) },
+            Attribute::Text(text) => AttributeProto { s: text.into(), ..typed(AttributeType::String) },
+        }
+    });
+    NodeProto {
+        op_type: op.into(),
+        name: output.into(),
+        input: inputs.iter().map(|&input| input.into()).collect(),
+        output: vec![output.into()],
+        attribute: attributes.collect(),
+        ..Default::default()
+    }
+}
+
+pub fn attribute<'a>(node: &'a NodeProto, name: &str) -> Option<&'a AttributeProto> {
+    node.attribute.iter().find(|attribute| attribute.name == name)
+}
+
+/// Every value that a node reads, those that its subgraphs capture included.
+pub fn reads(node: &NodeProto) -> Vec<&str> {
+    let mut names: Vec<&str> = node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).collect();
+    for graph in node.attribute.iter().filter_map(|attribute| attribute.g.as_ref()) {
+        let mut local: HashSet<&str> = graph.node.iter().flat_map(|node| &node.output).map(String::as_str).collect();
+        local.extend(graph.input.iter().map(|input| input.name.as_str()));
+        local.extend(graph.initializer.iter().map(|tensor| tensor.name.as_str()));
+        names.extend(graph.node.iter().flat_map(reads).filter(|name| !local.contains(name)));
+    }
+    names
+}
+
+/// The version of the standard operators that a model uses.
+pub fn opset(model: &ModelProto) -> i64 {
+    let standard = model.opset_import.iter().find(|import| ["", "ai.onnx"].contains(&import.domain.as_str()));
+    standard.map_or(0, |import| import.version)
+}
+
+/// A tensor that is stored in the graph.
+pub fn tensor<T: bytemuck::Pod>(name: &str, data_type: i32, shape: &[usize], values: &[T]) -> TensorProto {
+    TensorProto {
+        name: name.into(),
+        data_type,
+        dims: shape.iter().map(|&size| size as i64).collect(),
+        raw_data: bytemuck::cast_slice(values).into(),
+        ..Default::default()
+    }
+}
+
+/// An `f32` tensor that is stored in another file.
+pub fn external_tensor(name: &str, shape: &[usize], file: &str, offset: usize) -> TensorProto {
+    let length = 4 * shape.iter().product::<usize>();
+    let entries = [("location", file.into()), ("offset", offset.to_string()), ("length", length.to_string())];
+    TensorProto {
+        data_location: Some(DataLocation::External as i32),
+        external_data: entries.map(|(key, value)| StringStringEntryProto { key: key.into(), value }).into(),
+        ..tensor::<f32>(name, FLOAT, shape, &[])
+    }
+}
+
+pub fn is_external(tensor: &TensorProto) -> bool {
+    tensor.data_location == Some(DataLocation::External as i32)
+}
+
+/// One of `location`, `offset` and `length` of an external tensor.
+pub fn external_field<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a str> {
+    tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())
+}
+
+/// A tensor's shape and its number of elements.
+pub fn shape(tensor: &TensorProto) -> Result<(Vec<usize>, usize)> {
+    let checked = || {
+        let shape: Vec<usize> = tensor.dims.iter().map(|&size| size.try_into().ok()).collect::<Option<_>>()?;
+        let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size))?;
+        (len <= isize::MAX as usize / 8).then_some((shape, len))
+    };
+    checked().with_context(|| format!("tensor `{}` has the impossible shape {:?}", tensor.name, tensor.dims))
+}
+
+pub fn fixed(size: usize) -> Dimension {
+    Dimension { value: Some(dimension::Value::DimValue(size as i64)), ..Default::default() }
+}
+
+pub fn free(name: &str) -> Dimension {
+    Dimension { value: Some(dimension::Value::DimParam(name.into())), ..Default::default() }
+}
+
+/// The declaration of a graph's input or output.
+pub fn value_info(name: &str, elem_type: i32, dims: impl IntoIterator<Item = Dimension>) -> ValueInfoProto {
+    let shape = Some(TensorShapeProto { dim: dims.into_iter().collect() });
+    let value = Some(type_proto::Value::TensorType(type_proto::Tensor { elem_type, shape }));
+    ValueInfoProto { name: name.into(), r#type: Some(TypeProto { value, ..Default::default() }), ..Default::default() }
+}
+
+/// A declaration's element type and dimensions.
+pub fn declared(info: &ValueInfoProto) -> Option<(i32, &[Dimension])> {
+    let type_proto::Value::TensorType(tensor) = info.r#type.as_ref()?.value.as_ref()?;
+    Some((tensor.elem_type, &tensor.shape.as_ref()?.dim))
+}
+
+/// A dimension's size, unless it is free.
+pub fn fixed_size(dim: &Dimension) -> Option<usize> {
+    match dim.value {
+        Some(dimension::Value::DimValue(size)) if size > 0 => Some(size as usize),
+        _ => None,
+    }
+}
+
+/// Gives a denoiser's inputs this shape, and drops the declared shapes that may contradict it.
+pub fn fix_shapes(graph: &mut GraphProto, shape: [usize; 4]) {
+    let images = |name| value_info(name, FLOAT, shape.map(fixed));
+    graph.input = vec![images(super::SAMPLE), value_info(super::TIMESTEP, FLOAT, [fixed(shape[0])])];
+    graph.output = vec![images(super::PREDICTION)];
+    graph.value_info.clear();
+}

@@ -1,0 +1,153 @@
+//! `fewstep info`. It downloads and exports nothing.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use indicatif::DecimalBytes;
+use serde::Serialize;
+
+use super::terminal;
+use crate::backend::ort;
+use crate::bundle::{Bundle, PACKED, cache};
+use crate::export::Source;
+use crate::kernels::level2_cache_bytes;
+use crate::{Backend, DEFAULT_MODEL, DeviceOptions, InstructionSet, Manifest};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  fewstep info
+  fewstep info -m my-bundle --json")]
+pub struct Arguments {
+    /// A bundle, a diffusers folder, an .onnx file or a Hugging Face id
+    #[arg(short, long, default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    model: String,
+    /// Both are absent until the model has been exported.
+    bundle: Option<Folder>,
+    manifest: Option<Manifest>,
+    cpu: Cpu,
+    backends: Vec<BackendState>,
+    caches: Vec<Folder>,
+}
+
+#[derive(Serialize)]
+struct Cpu {
+    instructions: String,
+    available: Vec<String>,
+    /// What `half` computes in, where it exists.
+    half: Option<String>,
+    threads: usize,
+    level2_cache_bytes: usize,
+}
+
+#[derive(Serialize)]
+struct BackendState {
+    name: String,
+    works: bool,
+    detail: String,
+}
+
+#[derive(Serialize)]
+struct Folder {
+    path: String,
+    bytes: u64,
+}
+
+impl Folder {
+    fn measure(path: &Path) -> Self {
+        let files = walkdir::WalkDir::new(path).into_iter().flatten().filter(|entry| entry.file_type().is_file());
+        Self {
+            path: path.display().to_string(),
+            bytes: files.filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum(),
+        }
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let source = Source::find(&arguments.model)?;
+    let folder = match source {
+        // A machine with no home folder has no cache to look in.
+        Source::Hub(_) => source.bundle_folder().ok(),
+        _ => Some(source.bundle_folder()?),
+    };
+    let bundle = folder.filter(|folder| folder.exists()).map(|folder| Bundle::open(&folder)).transpose()?;
+    let best = InstructionSet::best();
+    let backends = Backend::value_variants().iter().map(|&backend| {
+        let state = if backend == Backend::Cpu { Ok(best.to_string()) } else { ort::probe(backend) };
+        BackendState {
+            name: backend.to_string(),
+            works: state.is_ok(),
+            detail: state.unwrap_or_else(|error| format!("{error:#}")),
+        }
+    });
+    let caches = cache::folder().into_iter().flat_map(|folder| [cache::BUNDLES, PACKED].map(|part| folder.join(part)));
+    #[cfg(feature = "download")]
+    let caches = caches.chain([hf_hub::resolve_cache_dir()]);
+    let report = Report {
+        model: arguments.model.display().to_string(),
+        bundle: bundle.as_ref().map(|bundle| Folder::measure(bundle.folder())),
+        manifest: bundle.map(|bundle| bundle.manifest().clone()),
+        cpu: Cpu {
+            instructions: best.to_string(),
+            available: InstructionSet::available().iter().map(InstructionSet::to_string).collect(),
+            half: best.layout(true).map(|layout| format!("{:?}", layout.encoding).to_lowercase()),
+            threads: DeviceOptions::default().thread_count(),
+            level2_cache_bytes: level2_cache_bytes(),
+        },
+        backends: backends.collect(),
+        caches: caches.map(|folder| Folder::measure(&folder)).collect(),
+    };
+    terminal::print(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.text() })
+}
+
+impl Report {
+    fn text(&self) -> String {
+        let folder = |folder: &Folder| format!("{} ({})", folder.path, DecimalBytes(folder.bytes));
+        let mut rows = vec![("model", self.model.clone())];
+        rows.push((
+            "bundle",
+            self.bundle.as_ref().map_or("not exported yet; `fewstep generate` does that".into(), folder),
+        ));
+        if let Some(Manifest { sample_shape: [channels, height, width], parameters, weights_hash, schedule, .. }) =
+            &self.manifest
+        {
+            let curve =
+                if schedule.trained_betas.is_some() { "listed".into() } else { schedule.beta_schedule.to_string() };
+            rows.push(("images", format!("{width}x{height}, {channels} channels")));
+            rows.push(("weights", format!("{:.1} million, hash {}", *parameters as f64 / 1e6, &weights_hash[..16])));
+            rows.push((
+                "schedule",
+                format!(
+                    "{} steps of {curve} betas, predicting {}",
+                    schedule.num_train_timesteps, schedule.prediction_type
+                ),
+            ));
+        }
+        let Cpu { instructions, available, half, threads, level2_cache_bytes } = &self.cpu;
+        rows.push(("instructions", format!("{instructions} (available: {})", available.join(", "))));
+        rows.push((
+            "precision",
+            half.as_ref().map_or("f32".into(), |half| format!("half ({half}) by default, or f32")),
+        ));
+        rows.push(("threads", format!("{threads}, each with {} KiB of level-2 cache", level2_cache_bytes / 1024)));
+        rows.extend(self.backends.iter().map(|state| {
+            (
+                "backend",
+                format!("{}: {}: {}", state.name, if state.works { "works" } else { "unavailable" }, state.detail),
+            )
+        }));
+        rows.extend(self.caches.iter().map(|cache| ("cache", folder(cache))));
+        rows.iter()
+            .map(|(label, value)| format!("{label:<13}{}", terminal::plain(value)))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}

@@ -1,0 +1,88 @@
+//! Arguments, progress and messages. Results go to standard output, all else to standard error.
+
+mod bench;
+mod export;
+mod generate;
+mod info;
+mod output;
+mod terminal;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::{DEFAULT_MODEL, DeviceOptions, InvalidRequest, LoadOptions, Model, Progress, ScheduleOptions};
+
+/// Makes images with diffusion models on small offline machines.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make images
+    Generate(generate::Arguments),
+    /// Write a model as a bundle, to copy to another machine or to run elsewhere
+    Export(export::Arguments),
+    /// Time one evaluation of a model, and list its layers by cost
+    Bench(bench::Arguments),
+    /// Show a model, this machine's back ends and the caches
+    Info(info::Arguments),
+}
+
+/// A model and how to run it.
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+struct ModelArguments {
+    /// A bundle, a diffusers folder, an .onnx file or a Hugging Face id
+    #[arg(short, long, default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    /// Width in pixels [default: the model's own]
+    #[arg(short = 'W', long, value_name = "PX")]
+    width: Option<usize>,
+    /// Height in pixels [default: the model's own]
+    #[arg(short = 'H', long, value_name = "PX")]
+    height: Option<usize>,
+    #[command(flatten)]
+    device: DeviceOptions,
+}
+
+impl ModelArguments {
+    fn load(&self, schedule: ScheduleOptions, progress: &Progress) -> Result<Model> {
+        let Self { model, width, height, device } = self;
+        Model::load(
+            model,
+            LoadOptions {
+                width: *width,
+                height: *height,
+                device: device.clone(),
+                schedule,
+                progress: progress.clone(),
+            },
+        )
+    }
+}
+
+/// Runs the command line. The exit code is 2 for a wrong call and 1 for a failure.
+pub fn run() -> ExitCode {
+    let command = Arguments::parse().command;
+    let progress = terminal::progress();
+    let result = match command {
+        Command::Generate(arguments) => generate::run(arguments, &progress),
+        Command::Export(arguments) => export::run(arguments, &progress),
+        Command::Bench(arguments) => bench::run(arguments, &progress),
+        Command::Info(arguments) => info::run(arguments),
+    };
+    // Dropping it clears the bar, which would otherwise cut into the message.
+    drop(progress);
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // There is nowhere left to report a failure to write this.
+    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    ExitCode::from(if error.is::<InvalidRequest>() { 2 } else { 1 })
+}

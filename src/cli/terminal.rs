@@ -1,0 +1,61 @@
+//! Progress bars, notes and results.
+
+use std::io::{ErrorKind, Write};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::{Event, Progress, Stage};
+
+/// Shows one bar at a time on standard error, if that is a terminal.
+pub fn progress() -> Progress {
+    let shown: Mutex<Option<(Stage, ProgressBar)>> = Mutex::new(None);
+    Progress::new(move |event| {
+        let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
+        match event {
+            Event::Advanced { done, total, .. } if done >= total => *shown = None,
+            Event::Advanced { stage, done, total } => {
+                shown.take_if(|(current, _)| *current != stage);
+                shown.get_or_insert_with(|| (stage, bar(stage, total))).1.set_position(done);
+            }
+            Event::Note(text) => {
+                // A note that cannot be shown is no reason to stop.
+                let say = || _ = writeln!(std::io::stderr(), "{text}");
+                shown.as_ref().map_or_else(say, |(_, bar)| bar.suspend(say));
+            }
+        }
+    })
+}
+
+fn bar(stage: Stage, total: u64) -> ProgressBar {
+    let (label, amount) = match stage {
+        Stage::Download => ("downloading", "{decimal_bytes}/{decimal_total_bytes}"),
+        Stage::Export => ("exporting", "{pos}/{len} tensors"),
+        Stage::Pack => ("packing", "{decimal_bytes}/{decimal_total_bytes}"),
+        Stage::Sample => ("sampling", "{pos}/{len} evaluations"),
+    };
+    let bar = ProgressBar::new(total).with_finish(ProgressFinish::AndClear);
+    if bar.is_hidden() {
+        // Where no bar is drawn, the slow stages of a first run still show in a log.
+        if stage != Stage::Sample {
+            let _ = writeln!(std::io::stderr(), "{label} the weights");
+        }
+        return bar;
+    }
+    let style = ProgressStyle::with_template(&format!("{label:<11} {{wide_bar}} {amount}, {{eta}} left"));
+    bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+/// Prints a result. A reader that has had enough, such as `head`, is no failure.
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// Text from a file, made safe to show: a control character would be a command to the terminal.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|letter| if letter.is_control() { char::REPLACEMENT_CHARACTER } else { letter }).collect()
+}

@@ -1,0 +1,5 @@
+//! The `fewstep` command.
+
+fn main() -> std::process::ExitCode {
+    fewstep::cli::run()
+}

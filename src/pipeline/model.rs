@@ -1,0 +1,154 @@
+//! A loaded model.
+
+use std::path::Path;
+
+use anyhow::Result;
+use ndarray::{Array4, ArrayView3, Axis};
+
+use super::Request;
+use crate::backend::{self, DeviceOptions, Network};
+use crate::bundle::{Bundle, Manifest};
+use crate::error::require;
+use crate::export::{ScheduleOptions, Source};
+use crate::process::Schedule;
+use crate::sampler::{Executor, Generator};
+use crate::{InvalidRequest, Progress, Stage};
+
+/// The model that the command line uses unless it is given another.
+pub const DEFAULT_MODEL: &str = "google/ddpm-cifar10-32";
+
+/// The most values that are held at once: a gigabyte of them.
+const MOST_VALUES: usize = 1 << 28;
+
+/// How to load a model. Start from `LoadOptions::default()`, since fields may be added.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    /// The images' width, if not the model's own.
+    pub width: Option<usize>,
+    /// The images' height, if not the model's own.
+    pub height: Option<usize>,
+    /// Where and how it runs.
+    pub device: DeviceOptions,
+    /// Changes to its schedule.
+    pub schedule: ScheduleOptions,
+    /// Who hears how the work goes.
+    pub progress: Progress,
+}
+
+/// A diffusion model at one image size.
+pub struct Model {
+    bundle: Bundle,
+    schedule: Schedule,
+    shape: [usize; 3],
+    options: LoadOptions,
+    /// Started on first use, because a GPU's shapes are fixed for the number of images.
+    network: Option<Box<dyn Network>>,
+}
+
+impl Model {
+    /// Opens a bundle, a diffusers folder, an ONNX file or a hub id. All but a bundle are exported
+    /// to the cache on first use.
+    pub fn load(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        options.device.check()?;
+        let bundle = Source::find(model.as_ref())?.bundle(&options.progress)?;
+        let manifest = bundle.manifest();
+        let mut shape = manifest.sample_shape;
+        for (side, wanted, option) in [(1, options.height, "--height"), (2, options.width, "--width")] {
+            let (own, wanted) = (shape[side], wanted.unwrap_or(shape[side]));
+            require!(
+                manifest.size_multiple.is_some() || wanted == own,
+                "{option} is {wanted}, but this model's graph is fixed at {own}"
+            );
+            manifest.check_side(option, wanted).map_err(InvalidRequest)?;
+            shape[side] = wanted;
+        }
+        let schedule = Schedule::new(options.schedule.apply(&manifest.schedule)?)
+            .map_err(|error| InvalidRequest(error.to_string()))?;
+        Ok(Self { bundle, schedule, shape, options, network: None })
+    }
+
+    /// What the model's bundle says about it.
+    pub fn manifest(&self) -> &Manifest {
+        self.bundle.manifest()
+    }
+
+    /// The channels, height and width of its images.
+    pub fn shape(&self) -> [usize; 3] {
+        self.shape
+    }
+
+    pub(crate) fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    /// The network, started for `count` images at a time unless it is already running.
+    pub(crate) fn network(&mut self, count: usize) -> Result<&mut dyn Network> {
+        let network = match self.network.take() {
+            Some(network) => network,
+            None => backend::load(&self.bundle, self.shape, count, &self.options.device, &self.options.progress)?,
+        };
+        Ok(self.network.insert(network).as_mut())
+    }
+
+    /// Refuses a request that this model cannot serve, without starting the network.
+    pub(crate) fn check(&self, request: &Request, all_at_once: bool) -> Result<()> {
+        request.method()?.plan(&self.schedule)?;
+        let most = (MOST_VALUES / self.shape.iter().product::<usize>()).max(1);
+        require!(
+            !all_at_once || request.count <= most,
+            "--batch-count is {}, but at most {most} such images fit in one result; write them one by one, with a pattern such as img_%03d.png",
+            request.count
+        );
+        Ok(())
+    }
+
+    /// The images as `[count, channels, height, width]`, from about −1 to 1 and not clipped.
+    pub fn generate(&mut self, request: &Request) -> Result<Array4<f32>> {
+        self.check(request, true)?;
+        let [channels, height, width] = self.shape;
+        let mut images = Array4::zeros((request.count, channels, height, width));
+        self.generate_each(request, |index, image| {
+            images.index_axis_mut(Axis(0), index).assign(&image);
+            Ok(())
+        })?;
+        Ok(images)
+    }
+
+    /// Passes each image and its number to `receive`, so that memory does not grow with their count.
+    pub fn generate_each(
+        &mut self,
+        request: &Request,
+        mut receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
+    ) -> Result<()> {
+        let plan = request.method()?.plan(&self.schedule)?;
+        let (shape, image_len, progress) = (self.shape, self.shape.iter().product(), self.options.progress.clone());
+        let network = self.network(request.count)?;
+        let (batch, precision) = (network.batch_size().min(request.count), network.precision());
+        let mut executor = Executor::new(&plan, image_len, batch);
+        progress.advance(Stage::Sample, 0, request.count * request.steps);
+        for first in (0..request.count).step_by(batch) {
+            let numbers = first..request.count.min(first + batch);
+            let mut generators: Vec<_> =
+                numbers.clone().map(|number| Generator::new(request.seed.wrapping_add(number as u64))).collect();
+            let report = |step| {
+                progress.advance(
+                    Stage::Sample,
+                    first * request.steps + (step + 1) * numbers.len(),
+                    request.count * request.steps,
+                )
+            };
+            let images = executor.run(network, &mut generators, report).map_err(|error| {
+                let remedy = if precision == crate::Precision::Half {
+                    "try --precision f32"
+                } else {
+                    "check the model's weights and schedule"
+                };
+                anyhow::anyhow!("{error:#}, in {precision} precision; {remedy}")
+            })?;
+            for (number, image) in numbers.zip(images.chunks_exact(image_len)) {
+                receive(number, ArrayView3::from_shape(shape, image)?)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! How a model was trained, in the field names of diffusers' schedulers.
+
+use serde::{Deserialize, Serialize};
+
+/// How the noise added at each training step grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum BetaSchedule {
+    /// β is linear in the step.
+    Linear,
+    /// √β is linear in the step.
+    ScaledLinear,
+    /// Nichol and Dhariwal's cosine schedule.
+    #[serde(rename = "squaredcos_cap_v2")]
+    Cosine,
+}
+
+/// What a network's output estimates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Prediction {
+    /// The noise, ε.
+    Epsilon,
+    /// The velocity, α ε − σ x₀.
+    #[serde(rename = "v_prediction")]
+    V,
+    /// The clean image, x₀.
+    Sample,
+}
+
+/// The noise that an ancestral step adds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VarianceType {
+    /// The variance of the posterior.
+    #[serde(alias = "fixed_small_log")]
+    FixedSmall,
+    /// The variance of the forward step.
+    #[serde(alias = "fixed_large_log")]
+    FixedLarge,
+}
+
+/// A model's forward process and the conventions of its checkpoint. The default is DDPM's.
+///
+/// A scheduler's solver options are left out on purpose: no sampler inherits them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ScheduleConfig {
+    /// The number of training steps, T.
+    pub num_train_timesteps: usize,
+    /// The curve from `beta_start` to `beta_end`.
+    pub beta_schedule: BetaSchedule,
+    /// β at the first step.
+    pub beta_start: f64,
+    /// β at the last step.
+    pub beta_end: f64,
+    /// Every β, in place of the curve.
+    pub trained_betas: Option<Vec<f64>>,
+    /// Whether α is shifted to end at zero (Lin et al. 2024).
+    pub rescale_betas_zero_snr: bool,
+    /// What the network predicts.
+    pub prediction_type: Prediction,
+    /// Whether `ddim` and `ddpm` clip their estimate of the clean image.
+    pub clip_sample: bool,
+    /// The bound that they clip to.
+    pub clip_sample_range: f64,
+    /// What `leading` adds to each of its steps.
+    pub steps_offset: usize,
+    /// Whether `ddim` ends on the clean image, not at step 0.
+    pub set_alpha_to_one: bool,
+    /// The noise that `ddpm` adds.
+    pub variance_type: VarianceType,
+}
+
+impl Default for ScheduleConfig {
+    fn default() -> Self {
+        Self {
+            num_train_timesteps: 1000,
+            beta_schedule: BetaSchedule::Linear,
+            beta_start: 1e-4,
+            beta_end: 0.02,
+            trained_betas: None,
+            rescale_betas_zero_snr: false,
+            prediction_type: Prediction::Epsilon,
+            clip_sample: true,
+            clip_sample_range: 1.0,
+            steps_offset: 0,
+            set_alpha_to_one: true,
+            variance_type: VarianceType::FixedSmall,
+        }
+    }
+}
+
+crate::error::display_as_option_value!(BetaSchedule, Prediction);

@@ -1,0 +1,95 @@
+//! The times that a sampler stops at.
+
+use super::{Level, Schedule};
+
+/// How a sampler's steps are spread over the noise levels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Spacing {
+    /// Even in the log of the signal-to-noise ratio.
+    Logsnr,
+    /// Even in the square root of time.
+    Quadratic,
+    /// Even in time.
+    Uniform,
+    /// Even in the seventh root of the noise-to-signal ratio.
+    Karras,
+    /// diffusers' whole steps, counted up from zero.
+    Leading,
+    /// diffusers' whole steps, counted down from the last.
+    Trailing,
+    /// diffusers' whole steps, spread from the last to zero.
+    Linspace,
+}
+
+crate::error::display_as_option_value!(Spacing);
+
+/// diffusers' two families of schedulers give the same spacing different points.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// As `DDIMScheduler` and `DDPMScheduler`: `leading` and `linspace` evaluate at step 0.
+    Ancestral,
+    /// As `DPMSolverMultistepScheduler` and `UniPCMultistepScheduler`.
+    Multistep,
+    /// As `Multistep` for whole steps, but every grid ends at step 0, where λ is finite.
+    Ode,
+}
+
+impl Spacing {
+    /// The ends of `segments` steps, noisiest first. With too many steps, some repeat.
+    pub(crate) fn levels(self, schedule: &Schedule, segments: usize, rounding: Rounding) -> Vec<Level> {
+        let (top, bottom) = (schedule.at(schedule.top() as f64), schedule.at(0.0));
+        let spread = |segments: usize, warp: fn(Level) -> f64, level: &dyn Fn(f64) -> Level| {
+            let inner = (1..segments)
+                .map(|point| level(warp(top) + (warp(bottom) - warp(top)) * point as f64 / segments as f64));
+            [top].into_iter().chain(inner).chain((segments > 0).then_some(bottom)).collect::<Vec<_>>()
+        };
+        let karras =
+            |segments| spread(segments, |level| level.rho().powf(1.0 / 7.0), &|root| schedule.at_rho(root.powi(7)));
+        match self {
+            Self::Logsnr => spread(segments, Level::lambda, &|lambda| schedule.at_lambda(lambda)),
+            Self::Quadratic => {
+                spread(segments, |level| (level.index + 1.0).sqrt(), &|root| schedule.at(root * root - 1.0))
+            }
+            Self::Uniform => spread(segments, |level| level.index, &|index| schedule.at(index)),
+            Self::Karras if rounding == Rounding::Multistep => {
+                let mut levels = karras(segments - 1);
+                // diffusers keeps each noise level but rounds its time, even where times then repeat.
+                if levels.is_sorted_by(|noisier, cleaner| noisier.index.round() > cleaner.index.round()) {
+                    levels.iter_mut().for_each(|level| level.index = level.index.round());
+                }
+                levels.push(Level::CLEAN);
+                levels
+            }
+            Self::Karras => karras(segments),
+            Self::Leading | Self::Trailing | Self::Linspace => {
+                let end = if rounding == Rounding::Ode { bottom } else { Level::CLEAN };
+                let indices = (0..segments).map(|step| self.whole_index(schedule, step, segments, rounding));
+                indices.map(|index| schedule.at(index)).chain([end]).collect()
+            }
+        }
+    }
+
+    fn whole_index(self, schedule: &Schedule, step: usize, steps: usize, rounding: Rounding) -> f64 {
+        let top = schedule.top();
+        let (points, range) = match rounding {
+            Rounding::Ancestral => (steps, schedule.len()),
+            _ => (steps + 1, top + 1),
+        };
+        let remaining = points - 1 - step;
+        match self {
+            Self::Leading => {
+                let stride = range / points;
+                let offset = schedule.config().steps_offset.min(range - 1 - (points - 1) * stride);
+                (remaining * stride + offset) as f64
+            }
+            Self::Linspace if points > 1 => (remaining as f64 * (top as f64 / (points - 1) as f64)).round_ties_even(),
+            _ => {
+                // NumPy's `arange` multiplies a rounded step, which decides the ties.
+                let start = (top + 1) as f64;
+                let stride = start - (start - start / steps as f64);
+                (start - step as f64 * stride).round_ties_even() - 1.0
+            }
+        }
+    }
+}
