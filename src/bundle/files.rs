@@ -28,11 +28,12 @@ pub fn map(path: &Path) -> Result<Mmap> {
     Ok(mapping)
 }
 
-/// Reads a JSON object, in any Unicode encoding that a byte-order mark names.
+/// Reads a JSON object, in any Unicode encoding that a byte-order mark names. It is parsed as JSON5
+/// because Python writes `-Infinity`, which becomes null.
 pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
     let bytes = map(path)?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    serde_json::from_str(&text)
+    json5::from_str(&text)
         .with_context(|| format!("{} is not a JSON object; correct it or fetch it again", path.display()))
 }
 

@@ -7,8 +7,8 @@ use tract_onnx::pb::attribute_proto::AttributeType;
 use tract_onnx::pb::tensor_proto::{DataLocation, DataType};
 use tract_onnx::pb::tensor_shape_proto::{Dimension, dimension};
 use tract_onnx::pb::{
-    AttributeProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto, TensorShapeProto,
-    TypeProto, ValueInfoProto, type_proto,
+    AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, StringStringEntryProto, TensorProto,
+    TensorShapeProto, TypeProto, ValueInfoProto, type_proto,
 };
 
 pub const FLOAT: i32 = DataType::Float as i32;
@@ -59,6 +59,17 @@ pub fn reads(node: &NodeProto) -> Vec<&str> {
         names.extend(graph.node.iter().flat_map(reads).filter(|name| !local.contains(name)));
     }
     names
+}
+
+/// A model in opset 17, which the oldest supported ONNX Runtime reads.
+pub fn model(graph: GraphProto) -> ModelProto {
+    ModelProto {
+        ir_version: 8,
+        opset_import: vec![OperatorSetIdProto { domain: String::new(), version: 17 }],
+        producer_name: env!("CARGO_PKG_NAME").into(),
+        graph: Some(graph),
+        ..Default::default()
+    }
 }
 
 /// The version of the standard operators that a model uses.

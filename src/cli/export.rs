@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::terminal;
-use crate::backend::cpu;
+use crate::backend::{cpu, ort};
 use crate::bundle::Bundle;
 use crate::export::Source;
 use crate::{InstructionSet, Precision, Progress, ScheduleOptions};
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("packing").multiple(true))]
 #[command(after_help = "Examples:
   fewstep export google/ddpm-cifar10-32 -o cifar
   fewstep export cifar -o cifar-for-pi --pack neon,neon-fp16    for a Raspberry Pi 4 and 5")]
@@ -22,10 +23,14 @@ pub struct Arguments {
     output: PathBuf,
     /// Also store the weights as the CPU back end reads them, for these instruction sets
     /// [default: this machine's]
-    #[arg(long, value_name = "SETS", num_args = 0..=1, value_delimiter = ',')]
+    #[arg(long, value_name = "SETS", num_args = 0..=1, value_delimiter = ',', group = "packing")]
     pack: Option<Vec<InstructionSet>>,
+    /// Also store a TensorRT engine for this machine's GPU, for this many images at a time
+    #[arg(long, value_name = "COUNT", num_args = 0..=1, default_missing_value = "1", group = "packing",
+          value_parser = clap::value_parser!(u32).range(1..))]
+    pack_tensorrt: Option<u32>,
     /// The precisions to pack
-    #[arg(long, value_name = "NAMES", default_value = "auto", value_delimiter = ',', requires = "pack")]
+    #[arg(long, value_name = "NAMES", default_value = "auto", value_delimiter = ',', requires = "packing")]
     precision: Vec<Precision>,
     #[command(flatten)]
     schedule: ScheduleOptions,
@@ -35,11 +40,11 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     let sets =
         arguments.pack.map_or(Vec::new(), |sets| if sets.is_empty() { vec![InstructionSet::best()] } else { sets });
     let pack = |bundle: &Bundle| {
-        for &set in &sets {
-            arguments
-                .precision
-                .iter()
-                .try_for_each(|&precision| cpu::pack_into_bundle(bundle, set, precision, progress))?;
+        for &precision in &arguments.precision {
+            sets.iter().try_for_each(|&set| cpu::pack_into_bundle(bundle, set, precision, progress))?;
+            if let Some(count) = arguments.pack_tensorrt {
+                ort::pack_tensorrt(bundle, count as usize, precision, progress)?;
+            }
         }
         Ok(())
     };

@@ -104,10 +104,11 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
             save(0, &|file| write_npy(images.view(), file))?;
         }
     }
-    let images = if request.count == 1 { "1 image".into() } else { format!("{} images", request.count) };
+    let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let (images, steps) = (counted(request.count, "image"), counted(steps, "step"));
     let seconds = start.elapsed().as_secs_f64();
     progress.note(&format!(
-        "made {images} in {seconds:.2} s, with {steps} steps of {} ({} spacing)",
+        "made {images} in {seconds:.2} s, with {steps} of {} ({} spacing)",
         method.sampler, method.spacing
     ));
     Ok(())

@@ -1,15 +1,12 @@
 //! Builds an ONNX graph node by node, streaming its weights into a bundle.
 
 use anyhow::Result;
-use tract_onnx::pb::{GraphProto, ModelProto, OperatorSetIdProto, TensorProto};
+use tract_onnx::pb::{GraphProto, ModelProto, TensorProto};
 
 use super::tensors::Tensors;
 use crate::bundle::onnx::{self, Attribute};
 use crate::bundle::{BundleWriter, PREDICTION, SAMPLE, TIMESTEP};
 use crate::{Progress, Stage};
-
-const OPSET: i64 = 17;
-const IR_VERSION: i64 = 8;
 
 /// The name of a value in the graph.
 pub type Value = String;
@@ -42,6 +39,14 @@ impl<'a> Builder<'a> {
         let output = format!("{}/{op}_{}", self.scope, self.graph.node.len());
         self.graph.node.push(onnx::node(op, inputs, &output, attributes));
         output
+    }
+
+    /// The first and the second half of a value's channels.
+    pub fn split_channels(&mut self, input: &str) -> [Value; 2] {
+        let first = self.op("Split", &[input], &[("axis", Attribute::Int(1))]);
+        let second = format!("{first}/second");
+        self.graph.node.last_mut().into_iter().for_each(|split| split.output.push(second.clone()));
+        [first, second]
     }
 
     /// The checkpoint's tensor `name`, with this shape.
@@ -110,12 +115,6 @@ impl<'a> Builder<'a> {
         self.graph.node.push(onnx::node("Identity", &[output], PREDICTION, &[]));
         self.graph.input = vec![images(SAMPLE), onnx::value_info(TIMESTEP, onnx::FLOAT, [onnx::free("batch")])];
         self.graph.output = vec![images(PREDICTION)];
-        Ok(ModelProto {
-            ir_version: IR_VERSION,
-            opset_import: vec![OperatorSetIdProto { domain: String::new(), version: OPSET }],
-            producer_name: env!("CARGO_PKG_NAME").into(),
-            graph: Some(self.graph),
-            ..Default::default()
-        })
+        Ok(onnx::model(self.graph))
     }
 }

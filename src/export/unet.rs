@@ -226,10 +226,7 @@ impl UNet<'_, '_> {
             let shifted = self.builder.op("Add", &[&h.value, &time], &[]);
             return self.norm(&norm, &h.with(shifted));
         }
-        let [scale, shift] = [0, h.channels as i64].map(|start| {
-            let [starts, ends, axes] = [start, start + h.channels as i64, 1].map(|value| self.builder.ints(&[value]));
-            self.builder.op("Slice", &[&time, &starts, &ends, &axes], &[])
-        });
+        let [scale, shift] = self.builder.split_channels(&time);
         let scale = self.builder.with_scalar("Add", &scale, 1.0);
         let h = self.norm(&norm, h)?;
         let scaled = self.builder.op("Mul", &[&h.value, &scale], &[]);

@@ -1,0 +1,161 @@
+//! The back ends that run on ONNX Runtime, which is loaded at run time. None falls back to the CPU.
+
+mod binding;
+mod engines;
+mod half;
+mod library;
+mod providers;
+
+use anyhow::{Context, Result};
+use ort::session::Session;
+use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+use prost::Message;
+use tract_onnx::pb::tensor_shape_proto::dimension;
+
+use self::binding::Binding;
+use self::engines::EngineFolder;
+use self::library::Runtime;
+use self::providers::Tuning;
+use super::{Backend, DeviceOptions, Network, Precision};
+use crate::Progress;
+use crate::bundle::{Bundle, GRAPH, PACKED, SAMPLE, onnx};
+use crate::sampler::Denoiser;
+
+/// A GPU is kept busy by about this many pixels at once, and takes at most this many images.
+const BATCH_PIXELS: usize = 1 << 16;
+const LARGEST_BATCH: usize = 16;
+
+pub struct OrtNetwork {
+    binding: Binding,
+    batch: usize,
+    half: bool,
+    device: String,
+}
+
+fn builder(runtime: &Runtime, backend: Backend, threads: usize, tuning: Option<&Tuning>) -> Result<SessionBuilder> {
+    let configured = || -> ort::Result<SessionBuilder> {
+        let builder = Session::builder(&runtime.environment)?.with_optimization_level(GraphOptimizationLevel::All)?;
+        let builder = builder.with_log_level(ort::logging::LogLevel::Fatal)?.with_intra_threads(threads)?;
+        Ok(if backend == Backend::Ort { builder } else { builder.with_disable_cpu_fallback()? })
+    };
+    let mut builder = configured()?;
+    providers::register(runtime, &mut builder, backend, tuning)?;
+    Ok(builder)
+}
+
+fn describe(runtime: &Runtime) -> String {
+    format!("ONNX Runtime 1.{}", runtime.minor_version)
+}
+
+/// Starts the back end on a trivial model. Says which library it uses, or why it does not work.
+pub fn probe(backend: Backend) -> Result<String> {
+    let runtime = library::runtime()?;
+    builder(runtime, backend, 1, None)?.commit_from_memory(&binding::copying_model(&[(SAMPLE, &[1])]))?;
+    Ok(format!("{} at {}", describe(runtime), runtime.path.display()))
+}
+
+/// Builds a TensorRT engine for this machine's GPU and `count` images at a time, in the bundle.
+pub fn pack_tensorrt(bundle: &Bundle, count: usize, precision: Precision, progress: &Progress) -> Result<()> {
+    let options = DeviceOptions { backend: Backend::Tensorrt, precision, ..Default::default() };
+    let place = |name: &str| EngineFolder::within(&bundle.folder().join(PACKED), name);
+    OrtNetwork::start(bundle, bundle.manifest().sample_shape, count, &options, progress, place).map(drop)
+}
+
+impl OrtNetwork {
+    pub fn load(
+        bundle: &Bundle,
+        shape: [usize; 3],
+        count: usize,
+        options: &DeviceOptions,
+        progress: &Progress,
+    ) -> Result<Self> {
+        Self::start(bundle, shape, count, options, progress, |name| EngineFolder::find(bundle, name))
+    }
+
+    fn start(
+        bundle: &Bundle,
+        [channels, height, width]: [usize; 3],
+        count: usize,
+        options: &DeviceOptions,
+        progress: &Progress,
+        engine_folder: impl FnOnce(&str) -> Result<EngineFolder>,
+    ) -> Result<Self> {
+        let backend = options.backend;
+        let runtime = probe(backend)
+            .and_then(|_| library::runtime())
+            .with_context(|| format!("--backend {backend} does not work here"))?;
+        let on_nvidia = matches!(backend, Backend::Cuda | Backend::Tensorrt);
+        let half = options.precision == Precision::Half || options.precision == Precision::Auto && on_nvidia;
+
+        let mut model = bundle.graph()?;
+        let graph = model.graph.get_or_insert_default();
+        let dims = graph.input.first().and_then(onnx::declared).with_context(|| bundle.damaged(GRAPH))?.1.to_vec();
+        // Powers of two keep the number of TensorRT engines small.
+        let batches = backend != Backend::Ort && dims.first().and_then(onnx::fixed_size).is_none();
+        let batch = if batches {
+            count.next_power_of_two().min(BATCH_PIXELS / (height * width)).clamp(1, LARGEST_BATCH)
+        } else {
+            1
+        };
+        let shape = [batch, channels, height, width];
+
+        let engine = match backend {
+            Backend::Tensorrt => Some(engine_folder(&engines::name(
+                bundle,
+                shape,
+                half,
+                &format!("{} {}", describe(runtime), ort::info()),
+            )?)?),
+            _ => None,
+        };
+        if engine.as_ref().is_some_and(EngineFolder::needs_building) {
+            bundle.verify()?;
+            progress.note("building a TensorRT engine for this model, size and batch; that happens once, and can take several minutes");
+        }
+        let tuning = Tuning { half, shape, engine_folder: engine.as_ref().map(|engine| engine.path.as_path()) };
+        let mut network = builder(runtime, backend, options.thread_count(), Some(&tuning))?;
+        for (dim, size) in dims.iter().zip(shape) {
+            if let Some(dimension::Value::DimParam(name)) = &dim.value {
+                network = network.with_dimension_override(name, size as i64).map_err(ort::Error::<()>::from)?;
+            }
+        }
+        // TensorRT lowers the precision itself, layer by layer.
+        let session = if half && backend != Backend::Tensorrt {
+            half::convert(graph, &bundle.weights()?).with_context(|| bundle.damaged(crate::bundle::WEIGHTS))?;
+            let bytes = std::mem::take(&mut model).encode_to_vec();
+            network.commit_from_memory(&bytes)
+        } else {
+            network.commit_from_file(bundle.folder().join(GRAPH))
+        };
+        let session = session
+            .with_context(|| format!("--backend {backend} cannot run {}", bundle.folder().join(GRAPH).display()))?;
+
+        let cuda_session = |model: &[u8]| Ok(builder(runtime, Backend::Cuda, 1, None)?.commit_from_memory(model)?);
+        let mut binding = Binding::new(session, shape, if on_nvidia { Some(&cuda_session) } else { None })?;
+        if let Some(engine) = engine {
+            binding.run(&[], 1.0, &mut [])?;
+            engine.finish()?;
+        }
+        Ok(Self { binding, batch, half, device: describe(runtime) })
+    }
+}
+
+impl Denoiser for OrtNetwork {
+    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
+        self.binding.run(samples, timestep, predictions)
+    }
+}
+
+impl Network for OrtNetwork {
+    fn batch_size(&self) -> usize {
+        self.batch
+    }
+
+    fn precision(&self) -> Precision {
+        if self.half { Precision::Half } else { Precision::F32 }
+    }
+
+    fn device(&self) -> String {
+        self.device.clone()
+    }
+}

@@ -1,0 +1,122 @@
+"""Times fewstep beside ONNX Runtime, OpenVINO and PyTorch, and prints the table of docs/performance.md.
+
+It installs the peers and builds fewstep first. Each round runs every engine once, in turn and in a
+fresh process, so that a change in the machine's load falls on all of them.
+"""
+
+import environment
+
+environment.enter()
+
+import argparse
+import importlib.metadata
+import json
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import common
+import memory
+
+# The widths, size and attention levels of networks with random weights that nothing was tuned on.
+SHAPES = {
+    "random-64": ([96, 160, 224], 64, [2]),
+    "random-128": ([64, 96, 160, 224], 128, [3]),
+    "random-256": ([128, 128, 256, 256, 512, 512], 256, [4]),
+}
+
+
+def random_checkpoint(name: str, folder: Path) -> str:
+    import diffusers
+    import torch
+
+    widths, size, attending = SHAPES[name]
+    kinds = ["Attn" if level in attending else "" for level in range(len(widths))]
+    torch.manual_seed(0)
+    model = diffusers.UNet2DModel(
+        sample_size=size,
+        block_out_channels=tuple(widths),
+        down_block_types=tuple(f"{kind}DownBlock2D" for kind in kinds),
+        up_block_types=tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
+        attention_head_dim=32,
+    )
+    model.save_pretrained(folder / name)
+    return str(folder / name)
+
+
+def engines(binary: str, bundle: Path, checkpoint: str, arguments: argparse.Namespace) -> dict[str, list[object]]:
+    shared = ["--threads", arguments.threads, "--runs", arguments.runs, "--batch-count", arguments.batch_count]
+    ours: list[object] = [binary, "bench", "--json", "-m", bundle, *shared]
+    peer: list[object] = [sys.executable, Path(__file__).with_name("peer.py"), "--bundle", bundle, *shared]
+    commands = {
+        "fewstep f32": [*ours, "--precision", "f32"],
+        "ONNX Runtime f32": [*peer, "onnxruntime", "f32"],
+        "fewstep --backend ort f32": [*ours, "--backend", "ort"],
+        "OpenVINO f32": [*peer, "openvino", "f32"],
+        "fewstep half": [*ours, "--precision", "half"],
+        "OpenVINO bf16": [*peer, "openvino", "bf16"],
+    }
+    if not arguments.without_pytorch:
+        for precision in ("f32", "bf16"):
+            commands[f"PyTorch {precision}"] = [*peer, "pytorch", precision, "--checkpoint", checkpoint]
+    return commands
+
+
+def report(results: dict[str, list[memory.Measured]]) -> str:
+    times = {name: [json.loads(run.output)["median_ms"] for run in runs] for name, runs in results.items()}
+    rows = []
+    for name, runs in results.items():
+        ours = times["fewstep f32" if name.endswith("f32") else "fewstep half"]
+        ratio = statistics.median(theirs / mine for theirs, mine in zip(times[name], ours, strict=True))
+        spread = f"{min(times[name]):.1f} to {max(times[name]):.1f}"
+        peak, private = max(run.peak_mb for run in runs), max(run.private_mb for run in runs)
+        rows.append(
+            [name, f"{statistics.median(times[name]):.1f}", spread, f"{ratio:.2f}", f"{peak:.0f}", f"{private:.0f}"]
+        )
+    return common.table(["Engine", "ms", "Range", "Time over fewstep's", "Peak MB", "Private MB"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "-m",
+        "--model",
+        default=environment.DEFAULT_MODEL,
+        help=f"a flat diffusers model, or one of {', '.join(SHAPES)}",
+    )
+    parser.add_argument("-t", "--threads", type=int, default=2)
+    parser.add_argument("-b", "--batch-count", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=30, help="evaluations in each round")
+    parser.add_argument("--without-pytorch", action="store_true")
+    arguments = parser.parse_args()
+    binary = environment.fewstep()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        checkpoint = random_checkpoint(arguments.model, folder) if arguments.model in SHAPES else arguments.model
+        bundle = folder / "bundle"
+        common.run(binary, "export", checkpoint, "-o", bundle, "--pack", "--precision", "f32,half")
+        commands = engines(binary, bundle, checkpoint, arguments)
+        results: dict[str, list[memory.Measured]] = {engine: [] for engine in commands}
+        for number in range(arguments.rounds):
+            print(f"round {number + 1} of {arguments.rounds}", file=sys.stderr)
+            for engine, command in commands.items():
+                results[engine].append(memory.measure(*command))
+        print(report(results))
+
+        options = ["-m", bundle, "--steps", "10", "-b", "16" if arguments.model not in SHAPES else "1", "--precision"]
+        scores = common.psnr(common.generate(binary, *options, "half"), common.generate(binary, *options, "f32"))
+    print(f"\n`half` against `f32` after 10 steps: mean {scores.mean():.1f} dB, worst {scores.min():.1f} dB.")
+    versions = ", ".join(
+        f"{package} {importlib.metadata.version(package)}" for package in ("onnxruntime", "openvino", "torch")
+    )
+    instructions = json.loads(results["fewstep half"][0].output)["device"]
+    print(
+        f"{arguments.model}, batch {arguments.batch_count}, {arguments.threads} threads of {os.cpu_count()} cores, {instructions}; {versions}."
+    )
+
+
+if __name__ == "__main__":
+    main()
