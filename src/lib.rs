@@ -22,6 +22,7 @@ mod pipeline;
 mod process;
 mod progress;
 mod sampler;
+mod tune;
 
 pub use backend::{Backend, DeviceOptions, Precision};
 pub use bundle::Manifest;
@@ -31,4 +32,4 @@ pub use kernels::InstructionSet;
 pub use pipeline::{DEFAULT_MODEL, LoadOptions, Model, Request};
 pub use process::{BetaSchedule, Prediction, ScheduleConfig, Spacing, VarianceType};
 pub use progress::{Event, Progress, Stage};
-pub use sampler::Sampler;
+pub use sampler::{Sampler, Variance};

@@ -14,6 +14,10 @@ pub enum Stage {
     Pack,
     /// Denoising, counted in evaluations of one image.
     Sample,
+    /// Solving accurate trajectories to tune on, counted likewise.
+    Solve,
+    /// Fitting to them, counted likewise.
+    Fit,
 }
 
 /// Something that a caller may want to show.

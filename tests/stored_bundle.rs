@@ -16,8 +16,13 @@ fn generate(device: DeviceOptions, request: &Request) -> anyhow::Result<Array4<f
 #[test]
 fn version_1_gives_diffusers_image_on_every_instruction_set() {
     let expected: Array4<f32> = ndarray_npy::read_npy(fixture("bundle-v1-ddim-leading-5-seed-7.npy")).unwrap();
-    let request =
-        Request { seed: 7, steps: 5, sampler: Sampler::Ddim, spacing: Some(Spacing::Leading), ..Default::default() };
+    let request = Request {
+        seed: 7,
+        steps: Some(5),
+        sampler: Sampler::Ddim,
+        spacing: Some(Spacing::Leading),
+        ..Default::default()
+    };
     for instructions in InstructionSet::available() {
         for (precision, least_db) in [(Precision::F32, 90.0), (Precision::Auto, 50.0)] {
             let image =
@@ -32,7 +37,7 @@ fn version_1_gives_diffusers_image_on_every_instruction_set() {
 #[test]
 fn an_image_of_a_batch_equals_its_seed_alone_at_any_thread_count() {
     let request =
-        Request { count: 18, seed: 100, steps: 3, sampler: Sampler::Ddim, eta: Some(1.0), ..Default::default() };
+        Request { count: 18, seed: 100, steps: Some(3), sampler: Sampler::Ddim, eta: Some(1.0), ..Default::default() };
     let on = |threads| DeviceOptions { threads: Some(threads), ..Default::default() };
     let batch = generate(on(2), &request).unwrap();
     for (number, threads) in [(0, 1), (5, 3), (17, 7)] {
@@ -44,7 +49,7 @@ fn an_image_of_a_batch_equals_its_seed_alone_at_any_thread_count() {
 
 #[test]
 fn a_wrong_request_can_be_told_from_a_failure() {
-    let refused = generate(DeviceOptions::default(), &Request { steps: 1001, ..Default::default() }).unwrap_err();
+    let refused = generate(DeviceOptions::default(), &Request { steps: Some(1001), ..Default::default() }).unwrap_err();
     assert!(refused.is::<InvalidRequest>());
     assert!(!Model::load(fixture("absent"), LoadOptions::default()).err().unwrap().is::<InvalidRequest>());
 }

@@ -113,9 +113,8 @@ def main() -> None:
         f"{package} {importlib.metadata.version(package)}" for package in ("onnxruntime", "openvino", "torch")
     )
     instructions = json.loads(results["fewstep half"][0].output)["device"]
-    print(
-        f"{arguments.model}, batch {arguments.batch_count}, {arguments.threads} threads of {os.cpu_count()} cores, {instructions}; {versions}."
-    )
+    threads = f"{arguments.threads} threads of {os.cpu_count()} cores"
+    print(f"{arguments.model}, batch {arguments.batch_count}, {threads}, {instructions}; {versions}.")
 
 
 if __name__ == "__main__":

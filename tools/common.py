@@ -18,7 +18,7 @@ def with_onnx_runtime() -> dict[str, str]:
     """This process's environment, in which fewstep finds this Python's ONNX Runtime."""
     package = importlib.util.find_spec("onnxruntime")
     libraries = Path(package.origin).parent.glob("capi/libonnxruntime.*") if package and package.origin else []
-    return {"ORT_DYLIB_PATH": str(library) for library in libraries} | dict(os.environ)
+    return {"ORT_DYLIB_PATH": str(min(libraries, default=""))} | dict(os.environ)
 
 
 def run(*command: object) -> str:

@@ -9,10 +9,16 @@ use super::files::{self, PARTIAL};
 
 /// The folder of bundles in the cache.
 pub const BUNDLES: &str = "bundles";
+/// The folder of the accurate trajectories that `tune` learns from.
+pub const TRAJECTORIES: &str = "trajectories";
 
 /// The cache's folder, which may not exist yet.
 pub fn folder() -> Result<PathBuf> {
     Ok(dirs::cache_dir().context("there is no cache folder; set XDG_CACHE_HOME or HOME")?.join("fewstep"))
+}
+
+pub fn holds(path: &Path) -> bool {
+    folder().is_ok_and(|folder| path.starts_with(folder))
 }
 
 /// A short name for a file that is determined by `parts`.

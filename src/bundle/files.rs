@@ -37,6 +37,18 @@ pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
         .with_context(|| format!("{} is not a JSON object; correct it or fetch it again", path.display()))
 }
 
+/// Reads one of our own JSON files, unless its format is newer than `newest`.
+pub fn read_versioned(path: &Path, newest: u64) -> Result<Map<String, Value>> {
+    let fields = read_json(path)?;
+    let version = fields.get("format_version").and_then(Value::as_u64).unwrap_or(0);
+    ensure!(
+        version <= newest,
+        "{} has format_version {version}, but this fewstep reads up to {newest}; update fewstep",
+        path.display()
+    );
+    Ok(fields)
+}
+
 /// Converts JSON fields to a type, naming the field that does not fit.
 pub fn parse<T: DeserializeOwned>(fields: Map<String, Value>) -> Result<T> {
     serde_path_to_error::deserialize(Value::Object(fields)).map_err(|error| anyhow::anyhow!("{error}"))

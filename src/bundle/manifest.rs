@@ -34,13 +34,7 @@ pub struct Manifest {
 
 impl Manifest {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let fields = files::read_json(path)?;
-        let version = fields.get("format_version").and_then(serde_json::Value::as_u64).unwrap_or(0);
-        ensure!(
-            version <= FORMAT_VERSION,
-            "{} has format_version {version}, but this fewstep reads up to {FORMAT_VERSION}; update fewstep",
-            path.display()
-        );
+        let fields = files::read_versioned(path, FORMAT_VERSION)?;
         let checked = || -> Result<Self> {
             let manifest: Self = files::parse(fields)?;
             manifest.check()?;

@@ -9,6 +9,7 @@ pub mod files;
 pub mod hub;
 mod manifest;
 pub mod onnx;
+pub mod tables;
 mod weights;
 mod writer;
 

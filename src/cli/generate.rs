@@ -1,18 +1,20 @@
 //! `fewstep generate`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ndarray::{ArrayView4, Axis};
 use ndarray_npy::{WriteNpyError, WriteNpyExt};
 
 use super::output::{Destination, Format};
 use super::{ModelArguments, terminal};
 use crate::error::require;
+use crate::pipeline::photo;
 use crate::pipeline::picture::{self, Grid};
-use crate::{Backend, Model, Progress, Request, Sampler, ScheduleOptions, Spacing};
+use crate::sampler::Choices;
+use crate::{Backend, Model, Progress, Request, Sampler, ScheduleOptions, Spacing, Variance};
 
 /// With no output named, a model whose images are this small shows a grid of them, enlarged.
 const SMALL_SIDE: usize = 64;
@@ -23,6 +25,7 @@ const SHOWCASE_SIDE: usize = 192;
 #[command(after_help = "Examples:
   fewstep generate                              an enlarged grid from the default model
   fewstep generate -b 8 -s 1 -o img_%03d.png    eight files, from seeds 1 to 8
+  fewstep generate -i cat.png --mask ears.png -o new-ears.png
   fewstep generate --sampler ddim --spacing leading --steps 50 -o same-as-diffusers.npy")]
 pub struct Arguments {
     /// name.png (several images make a grid), a pattern such as img_%03d.png, or name.npy
@@ -35,9 +38,9 @@ pub struct Arguments {
     /// The first image's seed; each further image adds one
     #[arg(short, long, default_value_t = Request::default().seed)]
     seed: u64,
-    /// Network evaluations for each image
-    #[arg(long, value_name = "N", default_value_t = Request::default().steps)]
-    steps: usize,
+    /// Network evaluations for each image [default: 10 with a fitted solver, otherwise 20]
+    #[arg(long, value_name = "N")]
+    steps: Option<usize>,
     /// The way from noise to image
     #[arg(long, value_name = "NAME", default_value_t)]
     sampler: Sampler,
@@ -50,6 +53,18 @@ pub struct Arguments {
     /// The polynomial's degree in deis, deis-rho-ab and ipndm, from 0 to 3 [default: 3]
     #[arg(long, value_name = "N")]
     degree: Option<usize>,
+    /// The noise that ddpm or ddim adds, in place of the checkpoint's
+    #[arg(long, value_name = "NAME")]
+    variance: Option<Variance>,
+    /// A picture to start from; it is scaled and cropped to the model's size
+    #[arg(short, long, value_name = "IMAGE")]
+    init_image: Option<PathBuf>,
+    /// How much of that picture to change, up to 1 [default: 0.75, or 1 with a mask]
+    #[arg(long, value_name = "F", requires = "init_image", allow_negative_numbers = true)]
+    strength: Option<f64>,
+    /// A picture of the same size that is white where to repaint, and black where to keep
+    #[arg(long, value_name = "IMAGE", requires = "init_image")]
+    mask: Option<PathBuf>,
     #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
@@ -57,13 +72,27 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
-    let Arguments { output, batch_count, seed, steps, sampler, spacing, eta, degree, .. } = arguments;
-    let mut request = Request { count: batch_count.unwrap_or(1), seed, steps, sampler, spacing, eta, degree };
-    let method = request.method()?;
+    let Arguments { output, batch_count, seed, steps, sampler, spacing, eta, degree, variance, .. } = arguments;
+    let mut request = Request {
+        count: batch_count.unwrap_or(1),
+        seed,
+        steps,
+        sampler,
+        spacing,
+        eta,
+        degree,
+        variance,
+        ..Default::default()
+    };
+    request.choices()?;
     let (destination, format) = Destination::new(output.as_deref())?;
     let mut model = arguments.model.load(arguments.schedule, progress)?;
 
     let shape @ [channels, height, width] = model.shape();
+    if let Some(path) = &arguments.init_image {
+        request.strength = arguments.strength;
+        read_start(&mut request, path, arguments.mask.as_deref(), shape, progress)?;
+    }
     require!(
         format == Format::Npy || picture::color_type(channels).is_some(),
         "this model's images have {channels} channels, which a PNG cannot hold; give --output a .npy file"
@@ -73,8 +102,9 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         (request.count, enlargement) = (SHOWCASE_COUNT, SHOWCASE_SIDE / height.max(width));
     }
     let each_file = if matches!(destination, Destination::Pattern { .. }) { 1 } else { request.count };
-    model.check(&request, each_file > 1)?;
-    let settings = settings(&mut model, &request, arguments.model.device.backend)?;
+    let recipe = model.resolve(&request, each_file > 1)?;
+    let steps = recipe.plan.levels.len();
+    let settings = settings(&mut model, &request, recipe.choices, arguments.model.device.backend)?;
 
     let start = Instant::now();
     let save = |first: usize, contents: &dyn Fn(&mut dyn Write) -> Result<()>| {
@@ -83,7 +113,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     match format {
         Format::Png => {
             let mut grid = Grid::new(each_file, shape, enlargement);
-            model.generate_each(&request, |number, image| {
+            model.follow(&recipe, &request, |number, image| {
                 grid.place(number % each_file, image);
                 if (number + 1) % each_file != 0 {
                     return Ok(());
@@ -96,7 +126,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
                 save(first, &|file| grid.write_png(file, &parameters))
             })?;
         }
-        Format::Npy if each_file == 1 => model.generate_each(&request, |number, image| {
+        Format::Npy if each_file == 1 => model.follow(&recipe, &request, |number, image| {
             save(number, &|file| write_npy(image.insert_axis(Axis(0)), file))
         })?,
         Format::Npy => {
@@ -107,10 +137,46 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (images, steps) = (counted(request.count, "image"), counted(steps, "step"));
     let seconds = start.elapsed().as_secs_f64();
-    progress.note(&format!(
-        "made {images} in {seconds:.2} s, with {steps} of {} ({} spacing)",
-        method.sampler, method.spacing
-    ));
+    let method = match recipe.choices.spacing {
+        Some(spacing) => format!("{} ({spacing} spacing)", recipe.choices.sampler),
+        None => "the fitted solver".into(),
+    };
+    progress.note(&format!("made {images} in {seconds:.2} s, with {steps} of {method}"));
+    Ok(())
+}
+
+/// Gives the request the picture to start from, and its mask.
+fn read_start(
+    request: &mut Request,
+    path: &Path,
+    mask: Option<&Path>,
+    shape: [usize; 3],
+    progress: &Progress,
+) -> Result<()> {
+    let picture = photo::open(path)?;
+    let size = |picture: &image::DynamicImage| format!("{}x{}", picture.width(), picture.height());
+    if let Some(mask_path) = mask {
+        let mask = photo::open(mask_path)?;
+        require!(
+            size(&mask) == size(&picture),
+            "--mask is {}, but --init-image is {}; make them the same size",
+            size(&mask),
+            size(&picture)
+        );
+        request.mask = Some(
+            photo::to_mask(&mask, [shape[1], shape[2]])
+                .with_context(|| format!("cannot use --mask {}", mask_path.display()))?,
+        );
+    }
+    let wanted = format!("{}x{}", shape[2], shape[1]);
+    if size(&picture) != wanted {
+        progress.note(&format!(
+            "{} is {}, so it is scaled and cropped to {wanted}; --width and --height change that",
+            path.display(),
+            size(&picture)
+        ));
+    }
+    request.image = Some(photo::to_image(&picture, shape)?);
     Ok(())
 }
 
@@ -122,12 +188,15 @@ fn write_npy(images: ArrayView4<f32>, file: &mut dyn Write) -> Result<()> {
 }
 
 /// All that decides the images besides the step count and the seed, as `Name: value` pairs.
-fn settings(model: &mut Model, request: &Request, backend: Backend) -> Result<String> {
-    let (method, precision) = (request.method()?, model.network(request.count)?.precision());
+fn settings(model: &mut Model, request: &Request, choices: Choices, backend: Backend) -> Result<String> {
+    let precision = model.network(request.count)?.precision();
     let (manifest, [_, height, width]) = (model.manifest(), model.shape());
-    let mut pairs = vec![format!("Sampler: {}", method.sampler), format!("Spacing: {}", method.spacing)];
-    pairs.extend(method.eta.map(|eta| format!("Eta: {eta}")));
-    pairs.extend(method.degree.map(|degree| format!("Degree: {degree}")));
+    let mut pairs = vec![format!("Sampler: {}", choices.sampler)];
+    pairs.extend(choices.spacing.map(|spacing| format!("Spacing: {spacing}")));
+    pairs.extend(choices.eta.map(|eta| format!("Eta: {eta}")));
+    pairs.extend(choices.degree.map(|degree| format!("Degree: {degree}")));
+    pairs.extend(choices.variance.map(|variance| format!("Variance: {variance}")));
+    pairs.extend(choices.strength.map(|strength| format!("Strength: {strength}")));
     pairs.push(format!(
         "Size: {width}x{height}, Model: {}, Model hash: {}",
         quoted(&manifest.name)?,

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::terminal;
 use crate::backend::ort;
-use crate::bundle::{Bundle, PACKED, cache};
+use crate::bundle::{Bundle, PACKED, cache, tables};
 use crate::export::Source;
 use crate::kernels::level2_cache_bytes;
 use crate::{Backend, DEFAULT_MODEL, DeviceOptions, InstructionSet, Manifest};
@@ -88,7 +88,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
             detail: state.unwrap_or_else(|error| format!("{error:#}")),
         }
     });
-    let caches = cache::folder().into_iter().flat_map(|folder| [cache::BUNDLES, PACKED].map(|part| folder.join(part)));
+    let caches = cache::folder()
+        .into_iter()
+        .flat_map(|folder| [cache::BUNDLES, PACKED, cache::TRAJECTORIES, tables::TABLES].map(|part| folder.join(part)));
     #[cfg(feature = "download")]
     let caches = caches.chain([hf_hub::resolve_cache_dir()]);
     let report = Report {

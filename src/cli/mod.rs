@@ -6,6 +6,7 @@ mod generate;
 mod info;
 mod output;
 mod terminal;
+mod tune;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -30,6 +31,8 @@ enum Command {
     Generate(generate::Arguments),
     /// Write a model as a bundle, to copy to another machine or to run elsewhere
     Export(export::Arguments),
+    /// Fit a solver to a model, so that it needs half the evaluations
+    Tune(tune::Arguments),
     /// Time one evaluation of a model, and list its layers by cost
     Bench(bench::Arguments),
     /// Show a model, this machine's back ends and the caches
@@ -76,6 +79,7 @@ pub fn run() -> ExitCode {
     let result = match command {
         Command::Generate(arguments) => generate::run(arguments, &progress),
         Command::Export(arguments) => export::run(arguments, &progress),
+        Command::Tune(arguments) => tune::run(arguments, &progress),
         Command::Bench(arguments) => bench::run(arguments, &progress),
         Command::Info(arguments) => info::run(arguments),
     };

@@ -29,21 +29,22 @@ pub fn progress() -> Progress {
 }
 
 fn bar(stage: Stage, total: u64) -> ProgressBar {
+    const BYTES: &str = "{decimal_bytes}/{decimal_total_bytes}";
+    const EVALUATIONS: &str = "{pos}/{len} evaluations";
     let (label, amount) = match stage {
-        Stage::Download => ("downloading", "{decimal_bytes}/{decimal_total_bytes}"),
-        Stage::Export => ("exporting", "{pos}/{len} tensors"),
-        Stage::Pack => ("packing", "{decimal_bytes}/{decimal_total_bytes}"),
-        Stage::Sample => ("sampling", "{pos}/{len} evaluations"),
+        Stage::Download => ("downloading the model", BYTES),
+        Stage::Export => ("exporting to ONNX", "{pos}/{len} tensors"),
+        Stage::Pack => ("packing the weights", BYTES),
+        Stage::Sample => ("sampling", EVALUATIONS),
+        Stage::Solve => ("solving trajectories", EVALUATIONS),
+        Stage::Fit => ("fitting", EVALUATIONS),
     };
     let bar = ProgressBar::new(total).with_finish(ProgressFinish::AndClear);
-    if bar.is_hidden() {
-        // Where no bar is drawn, the slow stages of a first run still show in a log.
-        if stage != Stage::Sample {
-            let _ = writeln!(std::io::stderr(), "{label} the weights");
-        }
-        return bar;
+    // Where no bar is drawn, the slow stages still show in a log.
+    if bar.is_hidden() && stage != Stage::Sample {
+        let _ = writeln!(std::io::stderr(), "{label}");
     }
-    let style = ProgressStyle::with_template(&format!("{label:<11} {{wide_bar}} {amount}, {{eta}} left"));
+    let style = ProgressStyle::with_template(&format!("{label} {{wide_bar}} {amount}, {{eta}} left"));
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 

@@ -10,6 +10,7 @@ use super::config::{self, UNetConfig};
 use super::tensors::Tensors;
 use super::{import, unet};
 use crate::Progress;
+use crate::bundle::tables::Tables;
 use crate::bundle::{Bundle, BundleWriter, MANIFEST, cache, files};
 use crate::error::require;
 use crate::process::{BetaSchedule, Prediction, ScheduleConfig};
@@ -169,7 +170,13 @@ impl Source {
             Self::Bundle(bundle) => copy(bundle, &mut writer)?,
         };
         let staged = writer.describe(&model, &self.name(), sample_shape, size_multiple, options.apply(&schedule)?);
-        complete(&staged.with_context(|| format!("cannot export {}", self.name()))?)?;
+        let staged = staged.with_context(|| format!("cannot export {}", self.name()))?;
+        // What `tune` has learnt about these weights goes with them.
+        let origin = if let Self::Bundle(bundle) = self { bundle } else { &staged };
+        if !cache::holds(destination) {
+            Tables::new(origin, sample_shape, &schedule).copy_to(staged.folder())?;
+        }
+        complete(&staged)?;
         writer.finish()
     }
 }

@@ -5,14 +5,15 @@ use std::path::Path;
 use anyhow::Result;
 use ndarray::{Array4, ArrayView3, Axis};
 
-use super::Request;
+use super::{Recipe, Request};
 use crate::backend::{self, DeviceOptions, Network};
+use crate::bundle::tables::Tables;
 use crate::bundle::{Bundle, Manifest};
 use crate::error::require;
 use crate::export::{ScheduleOptions, Source};
 use crate::process::Schedule;
-use crate::sampler::{Executor, Generator};
-use crate::{InvalidRequest, Progress, Stage};
+use crate::sampler::{Denoiser, Executor, Generator, WithVariances};
+use crate::{InvalidRequest, Precision, Progress, Stage};
 
 /// The model that the command line uses unless it is given another.
 pub const DEFAULT_MODEL: &str = "google/ddpm-cifar10-32";
@@ -90,25 +91,37 @@ impl Model {
         Ok(self.network.insert(network).as_mut())
     }
 
+    pub(crate) fn bundle(&self) -> &Bundle {
+        &self.bundle
+    }
+
+    pub(crate) fn progress(&self) -> &Progress {
+        &self.options.progress
+    }
+
+    pub(crate) fn tables(&self) -> Tables {
+        Tables::new(&self.bundle, self.shape, self.schedule.config())
+    }
+
     /// Refuses a request that this model cannot serve, without starting the network.
-    pub(crate) fn check(&self, request: &Request, all_at_once: bool) -> Result<()> {
-        request.method()?.plan(&self.schedule)?;
+    pub(crate) fn resolve(&self, request: &Request, all_at_once: bool) -> Result<Recipe> {
+        let recipe = Recipe::new(request, &self.schedule, self.shape, &self.tables())?;
         let most = (MOST_VALUES / self.shape.iter().product::<usize>()).max(1);
         require!(
             !all_at_once || request.count <= most,
             "--batch-count is {}, but at most {most} such images fit in one result; write them one by one, with a pattern such as img_%03d.png",
             request.count
         );
-        Ok(())
+        Ok(recipe)
     }
 
     /// The images as `[count, channels, height, width]`, from about −1 to 1 and not clipped.
     pub fn generate(&mut self, request: &Request) -> Result<Array4<f32>> {
-        self.check(request, true)?;
+        let recipe = self.resolve(request, true)?;
         let [channels, height, width] = self.shape;
         let mut images = Array4::zeros((request.count, channels, height, width));
-        self.generate_each(request, |index, image| {
-            images.index_axis_mut(Axis(0), index).assign(&image);
+        self.follow(&recipe, request, |number, image| {
+            images.index_axis_mut(Axis(0), number).assign(&image);
             Ok(())
         })?;
         Ok(images)
@@ -118,27 +131,36 @@ impl Model {
     pub fn generate_each(
         &mut self,
         request: &Request,
+        receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
+    ) -> Result<()> {
+        self.follow(&self.resolve(request, false)?, request, receive)
+    }
+
+    /// Makes the request's count of images, from its seed on, by `recipe`.
+    pub(crate) fn follow(
+        &mut self,
+        recipe: &Recipe,
+        request: &Request,
         mut receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
     ) -> Result<()> {
-        let plan = request.method()?.plan(&self.schedule)?;
         let (shape, image_len, progress) = (self.shape, self.shape.iter().product(), self.options.progress.clone());
-        let network = self.network(request.count)?;
-        let (batch, precision) = (network.batch_size().min(request.count), network.precision());
-        let mut executor = Executor::new(&plan, image_len, batch);
-        progress.advance(Stage::Sample, 0, request.count * request.steps);
-        for first in (0..request.count).step_by(batch) {
-            let numbers = first..request.count.min(first + batch);
+        let (count, steps) = (request.count, recipe.plan.levels.len());
+        let network = self.network(count)?;
+        let (batch, precision) = (network.batch_size().min(count), network.precision());
+        let denoiser: &mut dyn Denoiser = match &recipe.variances {
+            Some(table) => &mut WithVariances::new(network, table),
+            None => network,
+        };
+        let mut executor = Executor::new(&recipe.plan, image_len, batch);
+        progress.advance(Stage::Sample, 0, count * steps);
+        for first in (0..count).step_by(batch) {
+            let numbers = first..count.min(first + batch);
             let mut generators: Vec<_> =
                 numbers.clone().map(|number| Generator::new(request.seed.wrapping_add(number as u64))).collect();
-            let report = |step| {
-                progress.advance(
-                    Stage::Sample,
-                    first * request.steps + (step + 1) * numbers.len(),
-                    request.count * request.steps,
-                )
-            };
-            let images = executor.run(network, &mut generators, report).map_err(|error| {
-                let remedy = if precision == crate::Precision::Half {
+            let report =
+                |step| progress.advance(Stage::Sample, first * steps + (step + 1) * numbers.len(), count * steps);
+            let images = executor.run(denoiser, &mut generators, report).map_err(|error| {
+                let remedy = if precision == Precision::Half {
                     "try --precision f32"
                 } else {
                     "check the model's weights and schedule"

@@ -1,10 +1,11 @@
 //! What to generate.
 
 use anyhow::Result;
+use ndarray::{Array2, Array3};
 
 use crate::error::require;
 use crate::process::Spacing;
-use crate::sampler::{Method, Sampler};
+use crate::sampler::{Choices, Sampler, Variance};
 
 const MOST_IMAGES: usize = 1_000_000;
 
@@ -15,8 +16,9 @@ pub struct Request {
     pub count: usize,
     /// Image `i` gets the noise of `torch.manual_seed(seed + i)`.
     pub seed: u64,
-    /// The exact number of network evaluations for each image.
-    pub steps: usize,
+    /// The exact number of network evaluations for each image. By default it is 10 where a fitted
+    /// solver makes them, and otherwise 20 or the nearest count that the sampler can make.
+    pub steps: Option<usize>,
     /// The way from noise to image.
     pub sampler: Sampler,
     /// The time grid, if not the sampler's usual one.
@@ -25,23 +27,49 @@ pub struct Request {
     pub eta: Option<f64>,
     /// The degree of the polynomial in `deis`, `deis-rho-ab` or `ipndm` (3 by default).
     pub degree: Option<usize>,
+    /// The variance of `ddpm` or `ddim`, if not their usual one.
+    pub variance: Option<Variance>,
+    /// An image to start from: `[channels, height, width]`, from −1 to 1.
+    pub image: Option<Array3<f32>>,
+    /// How far into noise that image is taken, above 0 and up to 1. By default 0.75, or 1 with a mask.
+    pub strength: Option<f64>,
+    /// The pixels of that image to repaint. The others come back unchanged.
+    pub mask: Option<Array2<bool>>,
 }
 
 impl Default for Request {
     fn default() -> Self {
-        Self { count: 1, seed: 42, steps: 20, sampler: Sampler::Auto, spacing: None, eta: None, degree: None }
+        Self {
+            count: 1,
+            seed: 42,
+            steps: None,
+            sampler: Sampler::Auto,
+            spacing: None,
+            eta: None,
+            degree: None,
+            variance: None,
+            image: None,
+            strength: None,
+            mask: None,
+        }
     }
 }
 
 impl Request {
-    /// Checks all that does not depend on the model, and makes the choices that are left open.
-    pub(crate) fn method(&self) -> Result<Method> {
+    /// The sampler's options, checked as far as they can be without the model.
+    pub(crate) fn choices(&self) -> Result<Choices> {
         require!(
             (1..=MOST_IMAGES).contains(&self.count),
             "--batch-count is {}, but must be from 1 to {MOST_IMAGES}",
             self.count
         );
-        require!(self.steps > 0, "--steps is 0, but must be at least 1");
-        Method::new(self.sampler, self.steps, self.spacing, self.eta, self.degree)
+        require!(
+            self.image.is_some() || self.strength.is_none() && self.mask.is_none(),
+            "--strength and --mask need --init-image"
+        );
+        let strength =
+            self.image.as_ref().map(|_| self.strength.unwrap_or(if self.mask.is_some() { 1.0 } else { 0.75 }));
+        let Self { sampler, steps, spacing, eta, degree, variance, .. } = *self;
+        Choices { sampler, steps, spacing, eta, degree, variance, strength }.checked()
     }
 }

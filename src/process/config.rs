@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Level;
+
 /// How the noise added at each training step grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -26,6 +28,26 @@ pub enum Prediction {
     V,
     /// The clean image, x₀.
     Sample,
+}
+
+impl Prediction {
+    /// The weights of the network's input and output in x̂₀.
+    pub(crate) fn clean_weights(self, Level { alpha, sigma, .. }: Level) -> (f64, f64) {
+        match self {
+            Self::Epsilon => (1.0 / alpha, -sigma / alpha),
+            Self::V => (alpha, -sigma),
+            Self::Sample => (0.0, 1.0),
+        }
+    }
+
+    /// The weights of the network's input and output in ε.
+    pub(crate) fn noise_weights(self, Level { alpha, sigma, .. }: Level) -> (f64, f64) {
+        match self {
+            Self::Epsilon => (0.0, 1.0),
+            Self::V => (sigma, alpha),
+            Self::Sample => (1.0 / sigma, -alpha / sigma),
+        }
+    }
 }
 
 /// The noise that an ancestral step adds.

@@ -36,9 +36,10 @@ pub enum Rounding {
 }
 
 impl Spacing {
-    /// The ends of `segments` steps, noisiest first. With too many steps, some repeat.
-    pub(crate) fn levels(self, schedule: &Schedule, segments: usize, rounding: Rounding) -> Vec<Level> {
-        let (top, bottom) = (schedule.at(schedule.top() as f64), schedule.at(0.0));
+    /// The ends of `segments` steps over the first `span` training steps, noisiest first.
+    /// With too many steps, some repeat.
+    pub(crate) fn levels(self, schedule: &Schedule, span: usize, segments: usize, rounding: Rounding) -> Vec<Level> {
+        let (top, bottom) = (schedule.at(schedule.top().min(span - 1) as f64), schedule.at(0.0));
         let spread = |segments: usize, warp: fn(Level) -> f64, level: &dyn Fn(f64) -> Level| {
             let inner = (1..segments)
                 .map(|point| level(warp(top) + (warp(bottom) - warp(top)) * point as f64 / segments as f64));
@@ -64,16 +65,16 @@ impl Spacing {
             Self::Karras => karras(segments),
             Self::Leading | Self::Trailing | Self::Linspace => {
                 let end = if rounding == Rounding::Ode { bottom } else { Level::CLEAN };
-                let indices = (0..segments).map(|step| self.whole_index(schedule, step, segments, rounding));
+                let indices = (0..segments).map(|step| self.whole_index(schedule, span, step, segments, rounding));
                 indices.map(|index| schedule.at(index)).chain([end]).collect()
             }
         }
     }
 
-    fn whole_index(self, schedule: &Schedule, step: usize, steps: usize, rounding: Rounding) -> f64 {
-        let top = schedule.top();
+    fn whole_index(self, schedule: &Schedule, span: usize, step: usize, steps: usize, rounding: Rounding) -> f64 {
+        let top = schedule.top().min(span - 1);
         let (points, range) = match rounding {
-            Rounding::Ancestral => (steps, schedule.len()),
+            Rounding::Ancestral => (steps, span),
             _ => (steps + 1, top + 1),
         };
         let remaining = points - 1 - step;

@@ -1,44 +1,55 @@
 //! Runs a [`Plan`] on a network. Each quantity is kept only until the last step that reads it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::{Result, bail};
 
 use super::noise::Generator;
 use super::plan::{Plan, Term};
-use crate::process::{Level, Prediction};
+use crate::process::Basis;
 
 /// A network that estimates the noise in images, or whatever its schedule says it predicts.
 pub trait Denoiser {
     /// Evaluates the images that lie one after another in `samples`, all at one timestep.
     fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()>;
+
+    /// The variance of each pixel of the clean images, given the samples that it last evaluated.
+    fn clean_variances(&mut self, _variances: &mut [f32]) -> Result<()> {
+        bail!("this model has no estimate of its variance")
+    }
 }
 
 /// The buffers for one plan and up to a fixed number of images at once.
 pub struct Executor<'a> {
     plan: &'a Plan,
     image_len: usize,
-    /// For each step, the terms that it defines and a later one reads.
-    defined: Vec<Vec<Term>>,
+    basis: Option<Basis>,
+    bands: Vec<Range<usize>>,
+    /// For each state, the terms that are made for it: those that something reads, and itself.
+    made: Vec<Vec<Term>>,
     slot_of: HashMap<Term, usize>,
     slots: Vec<Vec<f32>>,
+    /// A state as pixels, and the network's output.
+    pixels: Vec<f32>,
     prediction: Vec<f32>,
 }
 
 impl<'a> Executor<'a> {
     pub fn new(plan: &'a Plan, image_len: usize, images: usize) -> Self {
         let mut last_read = HashMap::new();
-        for (n, step) in plan.steps.iter().enumerate() {
-            last_read.insert(Term::State(n), n);
-            last_read.extend(step.next.0.iter().map(|&(term, _)| (term, n)));
+        for (n, sums) in plan.states.iter().enumerate() {
+            last_read.extend(sums.iter().flat_map(|sum| &sum.0).map(|&(term, _)| (term, n)));
+            last_read.insert(Term::State(n), n + 1);
         }
-        last_read.insert(Term::State(plan.steps.len()), plan.steps.len());
-
-        let mut slot_of = HashMap::from([(Term::State(0), 0)]);
-        let mut busy_until = vec![last_read[&Term::State(0)]];
-        let mut defined = Vec::new();
-        for n in 0..plan.steps.len() {
-            let mut terms = vec![Term::Noise(n), Term::Clean(n), Term::Clipped(n), Term::Fresh(n), Term::State(n + 1)];
+        let (mut slot_of, mut busy_until, mut made) = (HashMap::new(), Vec::new(), Vec::new());
+        for n in 0..plan.states.len() {
+            let mut terms = match n.checked_sub(1) {
+                None => vec![Term::Start, Term::Given, Term::State(0)],
+                Some(last) => {
+                    vec![Term::Noise(last), Term::Clean(last), Term::Clipped(last), Term::Fresh(last), Term::State(n)]
+                }
+            };
             terms.retain(|term| last_read.contains_key(term));
             for &term in &terms {
                 let slot = busy_until.iter().position(|&until| until < n).unwrap_or(busy_until.len());
@@ -46,10 +57,22 @@ impl<'a> Executor<'a> {
                 busy_until[slot] = last_read[&term];
                 slot_of.insert(term, slot);
             }
-            defined.push(terms);
+            made.push(terms);
         }
-        let prediction = vec![0.0; images * image_len];
-        Self { plan, image_len, defined, slot_of, slots: vec![prediction.clone(); busy_until.len()], prediction }
+        let (basis, buffer) = (plan.basis.clone(), vec![0.0; images * image_len]);
+        let bands =
+            basis.as_ref().map_or_else(|| std::iter::once(0..image_len).collect(), |basis| basis.ranges().into());
+        Self {
+            plan,
+            image_len,
+            basis,
+            bands,
+            made,
+            slot_of,
+            slots: vec![buffer.clone(); busy_until.len()],
+            pixels: buffer.clone(),
+            prediction: buffer,
+        }
     }
 
     /// Denoises one image for each generator, and calls `after_step` with each step's number.
@@ -57,76 +80,96 @@ impl<'a> Executor<'a> {
         &mut self,
         denoiser: &mut dyn Denoiser,
         generators: &mut [Generator],
-        after_step: impl FnMut(usize),
-    ) -> Result<&[f32]> {
-        draw(generators, &mut self.slots[0], self.image_len);
-        self.continue_from_start(denoiser, generators, after_step)
-    }
-
-    /// [`Self::run`] from a given state 0.
-    #[cfg(test)]
-    pub fn run_from(&mut self, start: &[f32], denoiser: &mut dyn Denoiser) -> Result<&[f32]> {
-        self.slots[0].copy_from_slice(start);
-        self.continue_from_start(denoiser, &mut [Generator::new(0)], |_| ())
-    }
-
-    fn continue_from_start(
-        &mut self,
-        denoiser: &mut dyn Denoiser,
-        generators: &mut [Generator],
         mut after_step: impl FnMut(usize),
     ) -> Result<&[f32]> {
-        let (len, steps) = (generators.len() * self.image_len, &self.plan.steps);
-        for (n, step) in steps.iter().enumerate() {
-            let state = self.slot_of[&Term::State(n)];
-            denoiser.predict(&self.slots[state][..len], step.level.index as f32, &mut self.prediction[..len])?;
-            check_finite(&self.prediction[..len], "the network returned", n, self.plan)?;
-            for &term in &self.defined[n] {
-                let mut values = std::mem::take(&mut self.slots[self.slot_of[&term]]);
-                let out = &mut values[..len];
-                match term {
-                    Term::Fresh(_) => draw(generators, out, self.image_len),
-                    Term::State(_) => {
-                        out.fill(0.0);
-                        for (term, weight) in &step.next.0 {
-                            let weight = *weight as f32;
-                            out.iter_mut()
-                                .zip(&self.slots[self.slot_of[term]])
-                                .for_each(|(sum, value)| *sum += weight * value);
-                        }
-                    }
-                    Term::Noise(_) | Term::Clean(_) | Term::Clipped(_) => {
-                        let (of_state, of_prediction) = conversion(self.plan.prediction, term, step.level);
-                        let bound = if term == Term::Clipped(n) { self.plan.clip } else { f64::INFINITY };
-                        for ((out, &state), &prediction) in out.iter_mut().zip(&self.slots[state]).zip(&self.prediction)
-                        {
-                            *out = (of_state * f64::from(state) + of_prediction * f64::from(prediction))
-                                .clamp(-bound, bound) as f32;
-                        }
-                    }
-                }
-                self.slots[self.slot_of[&term]] = values;
+        let (plan, len) = (self.plan, generators.len() * self.image_len);
+        self.make_state(0, denoiser, generators)?;
+        for (n, level) in plan.levels.iter().enumerate() {
+            denoiser.predict(&self.pixels[..len], level.index as f32, &mut self.prediction[..len])?;
+            check_finite(&self.prediction[..len], "the network returned", n, plan)?;
+            // Where the image is known, so is the right prediction.
+            let (of_state, of_prediction) = plan.prediction.clean_weights(*level);
+            for at in plan.kept.iter().flat_map(|&pixel| (pixel..len).step_by(self.image_len)) {
+                let clean = f64::from(plan.given[at % self.image_len]);
+                self.prediction[at] = ((clean - of_state * f64::from(self.pixels[at])) / of_prediction) as f32;
             }
+            analyse(&mut self.basis, &mut self.prediction[..len], self.image_len);
+            self.make_state(n + 1, denoiser, generators)?;
             after_step(n);
         }
-        let images = &self.slots[self.slot_of[&Term::State(steps.len())]][..len];
-        check_finite(images, "the sampler reached", steps.len() - 1, self.plan)?;
-        Ok(images)
+        for image in self.pixels[..len].chunks_exact_mut(self.image_len) {
+            plan.kept.iter().for_each(|&pixel| image[pixel] = plan.given[pixel]);
+        }
+        check_finite(&self.pixels[..len], "the sampler reached", plan.levels.len() - 1, plan)?;
+        Ok(&self.pixels[..len])
+    }
+
+    /// Makes state `n` and what goes into it, and leaves it in `pixels`.
+    fn make_state(&mut self, n: usize, denoiser: &mut dyn Denoiser, generators: &mut [Generator]) -> Result<()> {
+        let (plan, image_len, len) = (self.plan, self.image_len, generators.len() * self.image_len);
+        for &term in &self.made[n] {
+            let mut values = std::mem::take(&mut self.slots[self.slot_of[&term]]);
+            let out = &mut values[..len];
+            match term {
+                Term::Start | Term::Fresh(_) => {
+                    generators
+                        .iter_mut()
+                        .zip(out.chunks_exact_mut(image_len))
+                        .for_each(|(generator, image)| generator.fill(image));
+                    if let Some(spread) = n.checked_sub(1).and_then(|last| plan.spreads.get(last)) {
+                        denoiser.clean_variances(&mut self.pixels[..len])?;
+                        out.iter_mut()
+                            .zip(&self.pixels)
+                            .for_each(|(noise, &variance)| *noise *= spread.deviation(variance));
+                    }
+                    analyse(&mut self.basis, out, image_len);
+                }
+                Term::Given => out.chunks_exact_mut(image_len).for_each(|image| image.copy_from_slice(&plan.given)),
+                Term::Noise(last) | Term::Clean(last) | Term::Clipped(last) => {
+                    let level = plan.levels[last];
+                    let (of_state, of_prediction) = if term == Term::Noise(last) {
+                        plan.prediction.noise_weights(level)
+                    } else {
+                        plan.prediction.clean_weights(level)
+                    };
+                    let bound = if term == Term::Clipped(last) { plan.clip } else { f64::INFINITY };
+                    let inputs = self.slots[self.slot_of[&Term::State(last)]].iter().zip(&self.prediction);
+                    for (out, (&state, &prediction)) in out.iter_mut().zip(inputs) {
+                        *out = (of_state * f64::from(state) + of_prediction * f64::from(prediction))
+                            .clamp(-bound, bound) as f32;
+                    }
+                }
+                Term::State(_) => {
+                    out.fill(0.0);
+                    for (band, sum) in self.bands.iter().zip(&plan.states[n]) {
+                        for &(term, weight) in &sum.0 {
+                            for (out, values) in out
+                                .chunks_exact_mut(image_len)
+                                .zip(self.slots[self.slot_of[&term]].chunks_exact(image_len))
+                            {
+                                add_scaled(&mut out[band.clone()], weight, &values[band.clone()]);
+                            }
+                        }
+                    }
+                    self.pixels[..len].copy_from_slice(out);
+                }
+            }
+            self.slots[self.slot_of[&term]] = values;
+        }
+        if let Some(basis) = &mut self.basis {
+            self.pixels[..len].chunks_exact_mut(image_len).for_each(|image| basis.synthesise(image));
+        }
+        Ok(())
     }
 }
 
-fn draw(generators: &mut [Generator], values: &mut [f32], image_len: usize) {
-    generators.iter_mut().zip(values.chunks_exact_mut(image_len)).for_each(|(generator, image)| generator.fill(image));
+pub fn add_scaled(sums: &mut [f32], weight: f64, values: &[f32]) {
+    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight as f32 * value);
 }
 
-/// The weights of the network's input and output in ε or x̂₀.
-fn conversion(prediction: Prediction, term: Term, Level { alpha, sigma, .. }: Level) -> (f64, f64) {
-    match (prediction, matches!(term, Term::Noise(_))) {
-        (Prediction::Epsilon, true) | (Prediction::Sample, false) => (0.0, 1.0),
-        (Prediction::Epsilon, false) => (1.0 / alpha, -sigma / alpha),
-        (Prediction::Sample, true) => (1.0 / sigma, -alpha / sigma),
-        (Prediction::V, true) => (sigma, alpha),
-        (Prediction::V, false) => (alpha, -sigma),
+fn analyse(basis: &mut Option<Basis>, images: &mut [f32], image_len: usize) {
+    if let Some(basis) = basis {
+        images.chunks_exact_mut(image_len).for_each(|image| basis.analyse(image));
     }
 }
 
@@ -135,5 +178,5 @@ fn check_finite(values: &[f32], subject: &str, n: usize, plan: &Plan) -> Result<
         return Ok(());
     }
     let value = if values.iter().any(|value| value.is_nan()) { "NaN" } else { "infinity" };
-    bail!("{subject} {value} at step {} of {} (timestep {:.1})", n + 1, plan.steps.len(), plan.steps[n].level.index)
+    bail!("{subject} {value} at step {} of {} (timestep {:.1})", n + 1, plan.levels.len(), plan.levels[n].index)
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::plan::{Plan, Step, Term};
-use super::{ddim, ddpm, deis, dpm_multistep, dpm_solver, euler, ipndm, unipc};
+use super::{analytic, ddim, ddpm, deis, dpm_multistep, dpm_solver, euler, ipndm, unipc};
 use crate::InvalidRequest;
 use crate::error::require;
 use crate::process::{Level, Rounding, Schedule, Spacing};
@@ -12,7 +12,7 @@ use crate::process::{Level, Rounding, Schedule, Spacing};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Sampler {
-    /// The best one for the number of steps.
+    /// The fitted solver where there is one, or else the best stock sampler for the step count.
     #[default]
     Auto,
     /// Ancestral sampling, with the checkpoint's variance.
@@ -45,9 +45,19 @@ pub enum Sampler {
     DeisRhoRk,
     /// Improved PNDM.
     Ipndm,
+    /// The solver that `tune` has fitted to the model.
+    Fitted,
 }
 
-crate::error::display_as_option_value!(Sampler);
+/// The noise that a stochastic step adds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Variance {
+    /// The best variance for each timestep, as `tune` has estimated it.
+    Analytic,
+}
+
+crate::error::display_as_option_value!(Sampler, Variance);
 
 impl Sampler {
     fn default_spacing(self) -> Spacing {
@@ -70,116 +80,148 @@ impl Sampler {
 }
 
 const HIGHEST_DEGREE: usize = 3;
+const STOCK_STEPS: usize = 20;
 
-/// A sampler with every choice made and checked.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Method {
-    /// The sampler; never [`Sampler::Auto`].
+/// A sampler and its options. `None` leaves a choice open, or stands for one that does not apply.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Choices {
     pub sampler: Sampler,
-    /// Its time grid.
-    pub spacing: Spacing,
-    /// The number of network evaluations.
-    pub steps: usize,
-    /// The noise level, for `ddim` and `sde`.
+    pub steps: Option<usize>,
+    pub spacing: Option<Spacing>,
     pub eta: Option<f64>,
-    /// The polynomial's degree, for `deis`, `deis-rho-ab` and `ipndm`.
     pub degree: Option<usize>,
+    pub variance: Option<Variance>,
+    /// The share of the schedule to run, when starting from an image.
+    pub strength: Option<f64>,
 }
 
-impl Method {
-    pub(crate) fn new(
-        sampler: Sampler,
-        steps: usize,
-        spacing: Option<Spacing>,
-        eta: Option<f64>,
-        degree: Option<usize>,
-    ) -> Result<Self> {
-        if let Some(eta) = eta {
+impl Choices {
+    pub fn stock(sampler: Sampler, spacing: Spacing, steps: usize) -> Self {
+        Self { sampler, spacing: Some(spacing), steps: Some(steps), ..Default::default() }
+    }
+
+    fn has_degree(self) -> bool {
+        matches!(self.sampler, Sampler::Deis | Sampler::DeisRhoAb | Sampler::Ipndm)
+    }
+
+    /// Whether a fitted solver can honour every option.
+    pub fn allows_fitted(self) -> bool {
+        matches!(self.sampler, Sampler::Auto | Sampler::Fitted) && self.spacing.is_none() && self.strength.is_none()
+    }
+
+    /// Refuses an option that is out of range, or that the sampler would ignore.
+    pub fn checked(self) -> Result<Self> {
+        let sampler = self.sampler;
+        require!(self.steps != Some(0), "--steps is 0, but must be at least 1");
+        if let Some(eta) = self.eta {
             let (_, largest) = sampler
                 .eta()
                 .ok_or(InvalidRequest(format!("--eta applies to --sampler ddim and sde, not {sampler}")))?;
             require!((0.0..=largest).contains(&eta), "--eta is {eta}, but {sampler} takes 0 to {largest}");
         }
-        let has_degree = matches!(sampler, Sampler::Deis | Sampler::DeisRhoAb | Sampler::Ipndm);
-        if let Some(degree) = degree {
-            require!(has_degree, "--degree applies to --sampler deis, deis-rho-ab and ipndm, not {sampler}");
+        if let Some(degree) = self.degree {
+            require!(self.has_degree(), "--degree applies to --sampler deis, deis-rho-ab and ipndm, not {sampler}");
             require!(degree <= HIGHEST_DEGREE, "--degree is {degree}, but {sampler} takes 0 to {HIGHEST_DEGREE}");
         }
-        let (sampler, usual_spacing) = match sampler {
-            Sampler::Auto => best_stock(steps),
-            _ => (sampler, sampler.default_spacing()),
+        if let Some(strength) = self.strength {
+            require!(strength > 0.0 && strength <= 1.0, "--strength is {strength}, but must be above 0 and at most 1");
+        }
+        require!(
+            self.variance.is_none() || matches!(sampler, Sampler::Ddpm | Sampler::Ddim),
+            "--variance applies to --sampler ddpm and ddim, not {sampler}"
+        );
+        require!(
+            sampler != Sampler::Fitted || self.allows_fitted(),
+            "--sampler fitted has its own times and starts from pure noise, so it takes neither --spacing nor --init-image"
+        );
+        Ok(self)
+    }
+
+    /// Makes the open choices for a stock sampler, and plans it.
+    pub fn plan(self, schedule: &Schedule) -> Result<(Self, Plan)> {
+        let (wanted, most) = (self.steps.unwrap_or(STOCK_STEPS.min(schedule.len())), schedule.len());
+        require!(wanted <= most, "--steps is {wanted}, but this model takes 1 to {most}");
+        let (sampler, usual_spacing) = match self.sampler {
+            Sampler::Auto => best_stock(wanted),
+            sampler => (sampler, sampler.default_spacing()),
         };
-        Ok(Self {
+        let spacing = self.spacing.unwrap_or(usual_spacing);
+        let eta = self.eta.or(sampler.eta().map(|(default, _)| default));
+        let made = Self {
             sampler,
-            spacing: spacing.unwrap_or(usual_spacing),
-            steps,
-            eta: eta.or(sampler.eta().map(|(default, _)| default)),
-            degree: degree.or(has_degree.then_some(HIGHEST_DEGREE)),
-        })
-    }
+            spacing: Some(spacing),
+            eta,
+            degree: self.degree.or(self.has_degree().then_some(HIGHEST_DEGREE)),
+            ..self
+        };
 
-    pub(crate) fn plan(self, schedule: &Schedule) -> Result<Plan> {
-        let Self { sampler, spacing, steps: count, .. } = self;
-        let most = schedule.len();
-        require!((1..=most).contains(&count), "--steps is {count}, but this model takes 1 to {most}");
-        let Some(levels) = self.levels(schedule) else {
-            let neighbours = (1..most).flat_map(|distance| [count.saturating_sub(distance), count + distance]);
-            let mut working = neighbours
-                .filter(|&steps| (1..=most).contains(&steps) && Self { steps, ..self }.levels(schedule).is_some());
-            let remedy = working.next().map_or("choose another --spacing".into(), |steps| {
-                format!("the nearest count that works is --steps {steps}")
-            });
-            return Err(InvalidRequest(format!(
-                "{sampler} with {spacing} spacing cannot make exactly {count} evaluations; {remedy}"
+        let counts = (0..most)
+            .flat_map(|distance| [wanted.saturating_sub(distance), wanted + distance])
+            .filter(|count| (1..=most).contains(count));
+        let refusal = |remedy: &str| {
+            InvalidRequest(format!(
+                "{sampler} with {spacing} spacing cannot make exactly {wanted} evaluations; {remedy}"
             ))
-            .into());
         };
-        let mut steps = self.steps(schedule, &levels);
-        steps.iter_mut().for_each(|step| step.next.0.retain(|&(_, weight)| weight != 0.0));
-        Ok(Plan { steps, prediction: schedule.config().prediction_type, clip: schedule.config().clip_sample_range })
+        let nearest = counts.into_iter().find_map(|count| Some((count, made.levels(schedule, spacing, count)?)));
+        let (count, levels) = nearest.ok_or_else(|| refusal("choose another --spacing"))?;
+        if count != wanted && self.steps.is_some() {
+            return Err(refusal(&format!("the nearest count that works is --steps {count}")).into());
+        }
+
+        let (steps, spreads) = match self.variance {
+            Some(Variance::Analytic) => analytic::steps(&levels, eta.unwrap_or(1.0)),
+            None => (made.steps(schedule, &levels, count), Vec::new()),
+        };
+        let mut plan = Plan { spreads, ..Plan::new(schedule, steps) };
+        if self.strength.is_some() {
+            plan.states[0] = vec![levels[0].alpha * Term::Given + levels[0].sigma * Term::Start];
+        }
+        Ok((Self { steps: Some(count), ..made }, plan))
     }
 
-    fn dpm_orders(self) -> Vec<usize> {
-        dpm_solver::orders(if self.sampler == Sampler::DpmSolver2 { 2 } else { 3 }, self.steps)
+    fn dpm_orders(self, count: usize) -> Vec<usize> {
+        dpm_solver::orders(if self.sampler == Sampler::DpmSolver2 { 2 } else { 3 }, count)
     }
 
-    /// The ends of the method's segments, or `None` if it cannot make this many evaluations.
-    fn levels(self, schedule: &Schedule) -> Option<Vec<Level>> {
+    /// The ends of the sampler's segments, or `None` if it cannot make `count` evaluations.
+    fn levels(self, schedule: &Schedule, spacing: Spacing, count: usize) -> Option<Vec<Level>> {
         let (segments, rounding) = match self.sampler {
-            Sampler::Ddim | Sampler::Ddpm => (self.steps, Rounding::Ancestral),
-            Sampler::DpmMultistep2 | Sampler::DpmMultistep3 | Sampler::Unipc => (self.steps, Rounding::Multistep),
-            Sampler::DpmSolver2 | Sampler::DpmSolver3 => (self.dpm_orders().len(), Rounding::Ode),
-            Sampler::DeisRhoRk => (self.steps.is_multiple_of(3).then_some(self.steps / 3)?, Rounding::Ode),
-            _ => (self.steps, Rounding::Ode),
+            Sampler::Ddim | Sampler::Ddpm => (count, Rounding::Ancestral),
+            Sampler::DpmMultistep2 | Sampler::DpmMultistep3 | Sampler::Unipc => (count, Rounding::Multistep),
+            Sampler::DpmSolver2 | Sampler::DpmSolver3 => (self.dpm_orders(count).len(), Rounding::Ode),
+            Sampler::DeisRhoRk => (count.is_multiple_of(3).then_some(count / 3)?, Rounding::Ode),
+            _ => (count, Rounding::Ode),
         };
-        let mut levels = self.spacing.levels(schedule, segments, rounding);
+        let span = ((self.strength.unwrap_or(1.0) * schedule.len() as f64).round() as usize).max(2);
+        let mut levels = spacing.levels(schedule, span, segments, rounding);
         if !levels.is_sorted_by(|noisier, cleaner| noisier.index > cleaner.index) {
             return None;
         }
         // Only `leading` may end with a step that goes nowhere, as it does in diffusers.
         let stops_short = self.sampler == Sampler::Ddim && !schedule.config().set_alpha_to_one;
-        if stops_short && (self.spacing == Spacing::Leading || levels[segments - 1].index > 0.0) {
+        if stops_short && (spacing == Spacing::Leading || levels[segments - 1].index > 0.0) {
             levels[segments] = schedule.at(0.0);
         }
         Some(levels)
     }
 
-    fn steps(self, schedule: &Schedule, levels: &[Level]) -> Vec<Step> {
+    fn steps(self, schedule: &Schedule, levels: &[Level], count: usize) -> Vec<Step> {
         let clean = if schedule.config().clip_sample { Term::Clipped } else { Term::Clean };
         let (eta, degree) = (self.eta.unwrap_or(0.0), self.degree.unwrap_or(0));
         match self.sampler {
             Sampler::Ddpm => ddpm::steps(levels, schedule.config().variance_type, clean),
             Sampler::Ddim => ddim::steps(levels, eta, clean),
             Sampler::Euler | Sampler::Sde => euler::steps(schedule, levels, eta),
-            Sampler::DpmSolver2 | Sampler::DpmSolver3 => dpm_solver::steps(schedule, levels, &self.dpm_orders()),
+            Sampler::DpmSolver2 | Sampler::DpmSolver3 => dpm_solver::steps(schedule, levels, &self.dpm_orders(count)),
             Sampler::DpmMultistep2 => dpm_multistep::steps(levels, 2),
             Sampler::DpmMultistep3 => dpm_multistep::steps(levels, 3),
-            Sampler::Unipc | Sampler::Auto => unipc::steps(levels),
+            Sampler::Unipc => unipc::steps(levels),
             Sampler::Deis => deis::adams_bashforth(schedule, levels, degree, |level| level.index),
             Sampler::DeisRhoAb => deis::adams_bashforth(schedule, levels, degree, Level::rho),
             Sampler::DeisRhoRk => deis::runge_kutta(schedule, levels),
             Sampler::Ipndm => ipndm::steps(levels, degree),
+            Sampler::Auto | Sampler::Fitted => unreachable!("{} is not a stock sampler", self.sampler),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Samplers. Each method is a pure function to a [`Plan`], and one executor runs them all.
 
+mod analytic;
 mod ddim;
 mod ddpm;
 mod deis;
@@ -7,6 +8,7 @@ mod dpm_multistep;
 mod dpm_solver;
 mod euler;
 mod executor;
+mod fitted;
 mod ipndm;
 mod method;
 mod noise;
@@ -14,8 +16,13 @@ mod plan;
 mod unipc;
 
 #[cfg(test)]
+pub mod gaussian;
+#[cfg(test)]
 mod tests;
 
-pub use executor::{Denoiser, Executor};
-pub use method::{Method, Sampler};
+pub use analytic::{CleanVariances, WithVariances};
+pub use executor::{Denoiser, Executor, add_scaled};
+pub use fitted::FittedSolver;
+pub use method::{Choices, Sampler, Variance};
 pub use noise::Generator;
+pub use plan::Plan;

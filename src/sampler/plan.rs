@@ -2,12 +2,16 @@
 
 use std::ops::{Add, Mul, Sub};
 
-use crate::process::{Level, Prediction};
+use crate::process::{Basis, Level, Prediction, Schedule};
 
 /// An image-sized quantity that a step can read. Indices count evaluations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Term {
-    /// The network's input. State 0 is the start noise.
+    /// The noise that the seed gives first.
+    Start,
+    /// The plan's constant image.
+    Given,
+    /// The network's input.
     State(usize),
     /// The predicted noise, ε.
     Noise(usize),
@@ -89,13 +93,57 @@ pub struct Step {
     pub next: Sum,
 }
 
-/// A whole trajectory. The state after the last step is the image.
+/// Scales a step's fresh noise by what the network knows of each pixel's variance.
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    pub floor: f64,
+    pub slope: f64,
+    pub cap: f64,
+}
+
+impl Spread {
+    /// No value from −1 to 1 has a variance above 1.
+    pub fn deviation(self, clean_variance: f32) -> f32 {
+        (self.floor as f32 + self.slope as f32 * clean_variance.clamp(0.0, 1.0)).sqrt().min(self.cap as f32)
+    }
+}
+
+/// A whole trajectory.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub steps: Vec<Step>,
+    /// Where each evaluation is made.
+    pub levels: Vec<Level>,
+    /// `[state][band]`: each evaluation's input, and then the image.
+    pub states: Vec<Vec<Sum>>,
+    /// What terms are held in. Without one they are pixels, which are all one band.
+    pub basis: Option<Basis>,
+    /// One for each evaluation, or none.
+    pub spreads: Vec<Spread>,
+    /// The values of [`Term::Given`].
+    pub given: Vec<f32>,
+    /// The pixels at which the image must equal the given one.
+    pub kept: Vec<usize>,
     pub prediction: Prediction,
     /// The bound of [`Term::Clipped`].
     pub clip: f64,
+}
+
+impl Plan {
+    /// These steps on pixels, from pure noise.
+    pub fn new(schedule: &Schedule, steps: Vec<Step>) -> Self {
+        let (levels, sums): (Vec<_>, Vec<_>) = steps.into_iter().map(|step| (step.level, step.next)).unzip();
+        let nonzero = |sum: Sum| vec![Sum(sum.0.into_iter().filter(|&(_, weight)| weight != 0.0).collect())];
+        Self {
+            levels,
+            states: [Term::Start.into()].into_iter().chain(sums).map(nonzero).collect(),
+            basis: None,
+            spreads: Vec::new(),
+            given: Vec::new(),
+            kept: Vec::new(),
+            prediction: schedule.config().prediction_type,
+            clip: schedule.config().clip_sample_range,
+        }
+    }
 }
 
 /// A step from each level but the last; `next` gets the step's number and its two ends.

@@ -3,46 +3,12 @@
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::plan::Plan;
+use super::gaussian::{DEVIATION, Gaussian, MEAN};
+use super::plan::Term;
 use super::*;
 use crate::process::{BetaSchedule, Prediction, Schedule, ScheduleConfig, Spacing};
 
-const MEAN: f64 = 0.3;
-const DEVIATION: f64 = 0.4;
 const START: [f32; 5] = [-2.0, -0.7, 0.1, 0.9, 1.8];
-
-/// The ideal denoiser when every element is drawn from one Gaussian.
-struct Gaussian<'a>(&'a Schedule);
-
-impl Gaussian<'_> {
-    /// The mean and the deviation of the noisy data.
-    fn marginal(&self, index: f64) -> (f64, f64) {
-        let level = self.0.at(index);
-        (level.alpha * MEAN, (level.alpha * DEVIATION).hypot(level.sigma))
-    }
-
-    /// The flow keeps each element's distance from the mean, in deviations.
-    fn flow(&self, x: f32, from: f64, to: f64) -> f64 {
-        let ((start_mean, start_deviation), (mean, deviation)) = (self.marginal(from), self.marginal(to));
-        mean + deviation * (f64::from(x) - start_mean) / start_deviation
-    }
-}
-
-impl Denoiser for Gaussian<'_> {
-    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        let (level, (mean, deviation)) = (self.0.at(timestep.into()), self.marginal(timestep.into()));
-        for (prediction, &x) in predictions.iter_mut().zip(samples) {
-            let noise = level.sigma * (f64::from(x) - mean) / deviation.powi(2);
-            let clean = (f64::from(x) - level.sigma * noise) / level.alpha;
-            *prediction = match self.0.config().prediction_type {
-                Prediction::Epsilon => noise,
-                Prediction::V => level.alpha * noise - level.sigma * clean,
-                Prediction::Sample => clean,
-            } as f32;
-        }
-        Ok(())
-    }
-}
 
 fn schedule(change: impl FnOnce(&mut ScheduleConfig)) -> Schedule {
     let mut config = ScheduleConfig { clip_sample: false, ..Default::default() };
@@ -51,18 +17,22 @@ fn schedule(change: impl FnOnce(&mut ScheduleConfig)) -> Schedule {
 }
 
 fn plan(schedule: &Schedule, sampler: Sampler, spacing: Spacing, steps: usize) -> Result<Plan> {
-    Method::new(sampler, steps, Some(spacing), None, None)?.plan(schedule)
+    Ok(Choices::stock(sampler, spacing, steps).plan(schedule)?.1)
+}
+
+/// Runs a plan from `START`.
+fn run(plan: &Plan, denoiser: &mut dyn Denoiser) -> Result<Vec<f32>> {
+    let mut plan = Plan { given: START.into(), ..plan.clone() };
+    plan.states[0] = vec![Term::Given.into()];
+    Ok(Executor::new(&plan, START.len(), 1).run(denoiser, &mut [Generator::new(0)], |_| ())?.into())
 }
 
 fn solve(schedule: &Schedule, plan: &Plan) -> Vec<f32> {
-    Executor::new(plan, START.len(), 1).run_from(&START, &mut Gaussian(schedule)).unwrap().into()
+    run(plan, &mut Gaussian(schedule)).unwrap()
 }
 
 fn stock_samplers() -> impl Iterator<Item = Sampler> {
-    Sampler::value_variants()
-        .iter()
-        .copied()
-        .filter(|&sampler| Method::new(sampler, 6, None, None, None).is_ok_and(|method| method.sampler == sampler))
+    Sampler::value_variants().iter().copied().filter(|sampler| ![Sampler::Auto, Sampler::Fitted].contains(sampler))
 }
 
 #[test]
@@ -85,8 +55,7 @@ fn each_solver_converges_at_its_order() {
     ];
     for (sampler, degree, steps, order) in cases {
         let error = |steps| {
-            let plan =
-                Method::new(sampler, steps, Some(Spacing::Logsnr), None, degree).unwrap().plan(&schedule).unwrap();
+            let plan = Choices { degree, ..Choices::stock(sampler, Spacing::Logsnr, steps) }.plan(&schedule).unwrap().1;
             let errors = solve(&schedule, &plan)
                 .into_iter()
                 .zip(START)
@@ -131,11 +100,11 @@ fn every_count_is_made_exactly_or_refused_with_one_that_works() {
                         continue;
                     }
                 };
-                let times: Vec<f32> = plan.steps.iter().map(|step| step.level.index as f32).collect();
+                let times: Vec<f32> = plan.levels.iter().map(|level| level.index as f32).collect();
                 assert!(times.len() == steps && times.iter().all(|time| (0.0..=999.0).contains(time)), "{case}");
                 assert!(times.is_sorted_by(|a, b| a > b || a == b && sampler == Sampler::DeisRhoRk), "{case}");
                 assert!(
-                    plan.steps.iter().flat_map(|step| &step.next.0).all(|(_, weight)| weight.is_finite()),
+                    plan.states.iter().flat_map(|state| &state[0].0).all(|(_, weight)| weight.is_finite()),
                     "{case}"
                 );
             }
@@ -149,10 +118,7 @@ fn a_cosine_schedule_starts_where_solvers_are_stable() {
     let schedule = schedule(|config| config.beta_schedule = BetaSchedule::Cosine);
     for &spacing in Spacing::value_variants() {
         let plan = plan(&schedule, Sampler::DpmSolver2, spacing, 30).unwrap();
-        assert!(
-            plan.steps[0].level.lambda() >= -5.1 && solve(&schedule, &plan).iter().all(|x| x.abs() < 2.0),
-            "{spacing}"
-        );
+        assert!(plan.levels[0].lambda() >= -5.1 && solve(&schedule, &plan).iter().all(|x| x.abs() < 2.0), "{spacing}");
     }
 }
 
@@ -171,9 +137,7 @@ fn the_last_evaluation_changes_the_image() {
     for sampler in stock_samplers() {
         for &spacing in Spacing::value_variants() {
             let plan = plan(&schedule, sampler, spacing, 6).unwrap();
-            let changed = Executor::new(&plan, START.len(), 1)
-                .run_from(&START, &mut WrongAtLast(Gaussian(&schedule), 6))
-                .unwrap()[0];
+            let changed = run(&plan, &mut WrongAtLast(Gaussian(&schedule), 6)).unwrap()[0];
             assert!((changed - solve(&schedule, &plan)[0]).abs() > 1e-3, "{sampler}, {spacing}");
         }
     }
@@ -186,13 +150,62 @@ fn stochastic_samplers_give_the_data_s_mean_and_deviation() {
     for (sampler, eta) in
         [(Sampler::Ddpm, None), (Sampler::Ddim, Some(0.6)), (Sampler::Sde, Some(0.5)), (Sampler::Sde, Some(1.5))]
     {
-        let plan = Method::new(sampler, 400, Some(Spacing::Quadratic), eta, None).unwrap().plan(&schedule).unwrap();
+        let plan = Choices { eta, ..Choices::stock(sampler, Spacing::Quadratic, 400) }.plan(&schedule).unwrap().1;
         let mut executor = Executor::new(&plan, LEN, 1);
         let samples =
             ndarray::aview1(executor.run(&mut Gaussian(&schedule), &mut [Generator::new(1)], |_| ()).unwrap())
                 .mapv(f64::from);
         assert!((samples.mean().unwrap() - MEAN).abs() < 0.015, "{sampler}: mean {}", samples.mean().unwrap());
         assert!((samples.std(0.0) / DEVIATION - 1.0).abs() < 0.035, "{sampler}: deviation {}", samples.std(0.0));
+    }
+}
+
+#[test]
+fn analytic_variance_keeps_the_exact_marginals_in_a_few_steps() {
+    /// Notes the deviation of each input.
+    struct Observed<'a>(Gaussian<'a>, Vec<f64>);
+    impl Denoiser for Observed<'_> {
+        fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
+            self.1.push(ndarray::aview1(samples).mapv(f64::from).std(0.0));
+            self.0.predict(samples, timestep, predictions)
+        }
+    }
+    let schedule = schedule(|config| config.clip_sample_range = 100.0);
+    for (sampler, eta) in [(Sampler::Ddpm, None), (Sampler::Ddim, None), (Sampler::Ddim, Some(0.5))] {
+        let choices =
+            Choices { eta, variance: Some(Variance::Analytic), ..Choices::stock(sampler, Spacing::Quadratic, 6) };
+        let plan = choices.plan(&schedule).unwrap().1;
+        let times: Vec<f32> = plan.levels.iter().rev().map(|level| level.index as f32).collect();
+        let variances = times.iter().map(|&time| Gaussian(&schedule).clean_variance(time.into()) as f32).collect();
+        let (table, mut observed) = (CleanVariances { times, variances }, Observed(Gaussian(&schedule), Vec::new()));
+        Executor::new(&plan, 1 << 16, 1)
+            .run(&mut WithVariances::new(&mut observed, &table), &mut [Generator::new(2)], |_| ())
+            .unwrap();
+        // The noise before the last evaluation is capped.
+        for (level, deviation) in plan.levels.iter().zip(&observed.1).take(5) {
+            assert!(
+                (deviation / Gaussian(&schedule).marginal(level.index).1 - 1.0).abs() < 0.01,
+                "{sampler} at {level:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_start_from_an_image_follows_the_flow_from_there_and_keeps_masked_pixels() {
+    let schedule = schedule(|_| ());
+    let mut noise = [0.0; START.len()];
+    Generator::new(0).fill(&mut noise);
+    for sampler in stock_samplers() {
+        let choices = Choices { strength: Some(0.3), ..Choices::stock(sampler, Spacing::Quadratic, 90) };
+        let plan = Plan { given: START.into(), kept: vec![1, 4], ..choices.plan(&schedule).unwrap().1 };
+        let mut executor = Executor::new(&plan, START.len(), 1);
+        let image = executor.run(&mut Gaussian(&schedule), &mut [Generator::new(0)], |_| ()).unwrap();
+        assert!(plan.levels[0].index == 299.0 && [image[1], image[4]] == [START[1], START[4]], "{sampler}");
+        for pixel in [0, 2, 3].into_iter().filter(|_| ![Sampler::Ddpm, Sampler::Sde].contains(&sampler)) {
+            let start = plan.levels[0].alpha as f32 * START[pixel] + plan.levels[0].sigma as f32 * noise[pixel];
+            assert!((f64::from(image[pixel]) - Gaussian(&schedule).flow(start, 299.0, 0.0)).abs() < 0.02, "{sampler}");
+        }
     }
 }
 
@@ -206,7 +219,7 @@ fn a_nan_is_an_error_that_names_its_step() {
         }
     }
     let plan = plan(&schedule(|config| config.clip_sample = true), Sampler::Ddim, Spacing::Trailing, 4).unwrap();
-    let error = Executor::new(&plan, START.len(), 1).run_from(&START, &mut FailsLate).unwrap_err();
+    let error = run(&plan, &mut FailsLate).unwrap_err();
     assert!(error.to_string().contains("NaN at step 3 of 4"), "{error}");
 }
 

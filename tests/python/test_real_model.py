@@ -57,3 +57,17 @@ def test_other_arithmetic_gives_the_image_of_f32(binary, options, least):
     scores = psnr(generate(binary, *shared, *options), generate(binary, *shared, "--precision", "f32"))
     print(options, scores)
     assert scores.min() >= least
+
+
+def test_the_shipped_solvers_need_half_the_evaluations(binary):
+    def images(*options):
+        return generate(binary, "-b", 4, "-s", 77, *options)
+
+    converged = images("--sampler", "deis", "--steps", 60)
+    scores = {
+        steps: psnr(images("--sampler", "fitted", "--steps", steps), converged).mean()
+        for steps in (3, 4, 5, 6, 8, 10, 15, 20)
+    }
+    assert min(scores.values()) > 25 and scores[20] > scores[10] > scores[5] > scores[3]
+    assert scores[5] > psnr(images("--sampler", "unipc", "--steps", 10), converged).mean()
+    assert scores[10] > psnr(images("--sampler", "dpm++3m", "--spacing", "karras", "--steps", 20), converged).mean()

@@ -1,0 +1,130 @@
+//! What `tune` has learnt about a model: small JSON files, each tied to the weights, the image
+//! shape and the schedule that it was learnt for.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Bundle, cache, files};
+use crate::process::ScheduleConfig;
+
+/// The folder of tables, in a bundle and in the cache.
+pub const TABLES: &str = "tables";
+pub const VARIANCE: &str = "variance";
+const FORMAT_VERSION: u64 = 1;
+
+/// The tables in `models/`.
+macro_rules! shipped {
+    ($($name:literal)*) => {
+        &[$(($name, include_str!(concat!("../../models/ddpm-cifar10-32/", $name, ".json")))),*]
+    };
+}
+const SHIPPED: &[(&str, &str)] = shipped!();
+
+pub fn solver_name(steps: usize) -> String {
+    format!("solver-{steps}")
+}
+
+/// All that a table's numbers depend on.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Subject {
+    weights_hash: String,
+    sample_shape: [usize; 3],
+    schedule: ScheduleConfig,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    format_version: u64,
+    #[serde(flatten)]
+    subject: Subject,
+    table: T,
+}
+
+/// The tables of one model at one size.
+pub struct Tables {
+    subject: Subject,
+    /// Where they are looked for. New ones go to the first.
+    folders: Vec<PathBuf>,
+}
+
+impl Tables {
+    pub fn new(bundle: &Bundle, sample_shape: [usize; 3], schedule: &ScheduleConfig) -> Self {
+        // A bundle in the cache is replaced when the exporter changes, so it is no place for them.
+        let own = Some(bundle.folder().to_owned()).filter(|folder| !cache::holds(folder));
+        Self {
+            subject: Subject {
+                weights_hash: bundle.manifest().weights_hash.clone(),
+                sample_shape,
+                schedule: schedule.clone(),
+            },
+            folders: own.into_iter().chain(cache::folder()).map(|folder| folder.join(TABLES)).collect(),
+        }
+    }
+
+    fn prefix(&self) -> String {
+        format!("{}-", &self.subject.weights_hash[..16])
+    }
+
+    fn file_name(&self, name: &str) -> Result<String> {
+        let [_, height, width] = self.subject.sample_shape;
+        let schedule = cache::key(&[&serde_json::to_vec(&self.subject.schedule)?]);
+        Ok(format!("{}{width}x{height}-{}-{name}.json", self.prefix(), &schedule[..6]))
+    }
+
+    /// The table of this name, as `check` takes it: the user's own, or else the one that is shipped.
+    pub fn find<T: DeserializeOwned, U>(&self, name: &str, check: impl Fn(T) -> Result<U>) -> Result<Option<U>> {
+        let file_name = self.file_name(name)?;
+        for path in self.folders.iter().map(|folder| folder.join(&file_name)).filter(|path| path.exists()) {
+            let fields = files::read_versioned(&path, FORMAT_VERSION)?;
+            let table = files::parse(fields).and_then(|stored: Stored<T>| {
+                (stored.subject == self.subject).then(|| check(stored.table)).transpose()
+            });
+            if let Some(table) = table.with_context(|| {
+                format!("{} is not a valid table; delete it, and run `fewstep tune` again", path.display())
+            })? {
+                return Ok(Some(table));
+            }
+        }
+        let Some((_, text)) = SHIPPED.iter().find(|(shipped, _)| *shipped == name) else { return Ok(None) };
+        let stored: Stored<T> = serde_json::from_str(text)?;
+        (stored.subject == self.subject).then(|| check(stored.table)).transpose()
+    }
+
+    /// The folder for new tables, once it is known to be writable.
+    pub fn writable_folder(&self) -> Result<&Path> {
+        let folder = self.folders.first().context("there is no folder for tables")?;
+        std::fs::create_dir_all(folder)
+            .and_then(|()| files::partial_file(folder))
+            .with_context(|| files::cannot_write(folder))?;
+        Ok(folder)
+    }
+
+    pub fn store(&self, name: &str, table: &impl Serialize) -> Result<PathBuf> {
+        let path = self.writable_folder()?.join(self.file_name(name)?);
+        let text =
+            serde_json::to_string(&Stored { format_version: FORMAT_VERSION, subject: self.subject.clone(), table })?;
+        files::write_whole(&path, |file| Ok(writeln!(file, "{text}")?)).map(|()| path)
+    }
+
+    /// The user's tables for these weights, at any size, the preferred ones last.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let entries = self.folders.iter().rev().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
+        entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(&self.prefix()))
+            .map(|entry| entry.path())
+            .collect()
+    }
+
+    /// Copies the user's tables for these weights into the bundle in `folder`.
+    pub fn copy_to(&self, folder: &Path) -> Result<()> {
+        for path in self.files() {
+            let copy = folder.join(TABLES).join(path.file_name().unwrap_or_default());
+            std::fs::create_dir_all(files::parent(&copy)).with_context(|| files::cannot_write(&copy))?;
+            files::write_whole(&copy, |file| Ok(file.write_all(&files::map(&path)?)?))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! `fewstep tune`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{ModelArguments, terminal};
+use crate::tune::{self, Effort};
+use crate::{Progress, ScheduleOptions, Variance};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("work").required(true).multiple(true))]
+#[command(after_help = "Examples:
+  fewstep tune -m my-model --steps 5
+  fewstep tune -m my-model --variance analytic --data my-pictures")]
+pub struct Arguments {
+    /// Fit a solver that makes this many evaluations
+    #[arg(long, value_name = "N", group = "work")]
+    steps: Option<usize>,
+    /// Accurate trajectories to fit to [default: 64, or fewer for large images]
+    #[arg(long, value_name = "N", requires = "steps")]
+    trajectories: Option<usize>,
+    /// Choices of times to try
+    #[arg(long, value_name = "N", default_value_t = 12, requires = "steps")]
+    grids: usize,
+    /// Estimate what `generate --variance` needs
+    #[arg(long, value_name = "NAME", group = "work")]
+    variance: Option<Variance>,
+    /// A folder of pictures to estimate the variance from [default: the model's own samples]
+    #[arg(long, value_name = "DIR", requires = "variance")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArguments,
+    #[command(flatten)]
+    schedule: ScheduleOptions,
+}
+
+pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
+    let mut model = arguments.model.load(arguments.schedule, progress)?;
+    if let Some(steps) = arguments.steps {
+        let outcome = tune::fit_solver(
+            &mut model,
+            steps,
+            Effort { trajectories: arguments.trajectories, grids: arguments.grids },
+        )?;
+        terminal::print(format_args!(
+            "mean PSNR against the accurate image, on {} seeds that were not fitted on:",
+            outcome.seeds
+        ))?;
+        terminal::print(format_args!(
+            "{:6.1} dB  the new solver\n{:6.1} dB  {}",
+            outcome.fitted_db, outcome.rival_db, outcome.rival
+        ))?;
+        terminal::print(
+            outcome
+                .path
+                .map_or("it does not win, so it was not kept".into(), |path| format!("kept as {}", path.display())),
+        )?;
+    }
+    if arguments.variance.is_some() {
+        terminal::print(format_args!(
+            "kept as {}",
+            tune::estimate_variances(&mut model, arguments.data.as_deref())?.display()
+        ))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! Fitting a solver, and reverse variances, to one model. Neither needs gradients.
+
+mod fit;
+mod regression;
+mod search;
+mod solver;
+mod teacher;
+mod variance;
+
+use anyhow::Result;
+
+use crate::sampler::Denoiser;
+use crate::{Model, Progress, Stage};
+
+pub use solver::{Effort, fit_solver};
+pub use variance::estimate_variances;
+
+/// Images that are evaluated and cached together.
+const GROUP: usize = 16;
+
+/// A network that takes any number of images, and shows how far the work has come.
+struct Metered<'a> {
+    network: &'a mut dyn Denoiser,
+    batch_len: usize,
+    image_len: usize,
+    progress: Progress,
+    stage: Stage,
+    done: usize,
+    total: usize,
+}
+
+impl<'a> Metered<'a> {
+    /// `total` is the evaluations of one image that the stage will take at most.
+    fn new(model: &'a mut Model, stage: Stage, total: usize) -> Result<Self> {
+        let (image_len, progress) = (model.shape().iter().product::<usize>(), model.progress().clone());
+        let network = model.network(GROUP)?;
+        Ok(Self { batch_len: network.batch_size() * image_len, network, image_len, progress, stage, done: 0, total })
+    }
+}
+
+impl Denoiser for Metered<'_> {
+    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
+        for (samples, predictions) in samples.chunks(self.batch_len).zip(predictions.chunks_mut(self.batch_len)) {
+            self.network.predict(samples, timestep, predictions)?;
+            anyhow::ensure!(
+                predictions.iter().all(|value| value.is_finite()),
+                "the network returned NaN or infinity at timestep {timestep:.1}; try --precision f32"
+            );
+            self.done += samples.len() / self.image_len;
+            self.progress.advance(self.stage, self.done, self.total);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Metered<'_> {
+    fn drop(&mut self) {
+        self.progress.advance(self.stage, self.total, self.total);
+    }
+}

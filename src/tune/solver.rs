@@ -1,0 +1,106 @@
+//! Fits a solver, and keeps it if it wins on seeds that it has not seen.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::fit::Student;
+use super::teacher::{self, Teacher, psnr};
+use super::{GROUP, Metered, search};
+use crate::bundle::tables;
+use crate::error::require;
+use crate::sampler::{Choices, Executor, FittedSolver, Plan};
+use crate::{Model, Sampler, Spacing, Stage};
+
+/// The stock samplers that win at some step count.
+const RIVALS: [(Sampler, Spacing); 4] = [
+    (Sampler::Unipc, Spacing::Trailing),
+    (Sampler::DpmMultistep3, Spacing::Karras),
+    (Sampler::DpmMultistep3, Spacing::Logsnr),
+    (Sampler::Ipndm, Spacing::Quadratic),
+];
+const MOST_TRAJECTORIES: usize = 4096;
+/// Choosing times takes fewer trajectories than fitting weights does.
+const SEARCH_TRAJECTORIES: usize = 32;
+
+/// How much work to spend.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    /// By default 64, and fewer for large images, which hold more to learn from.
+    pub trajectories: Option<usize>,
+    pub grids: usize,
+}
+
+/// Mean PSNR against the accurate images of seeds that nothing was fitted on.
+pub struct Outcome {
+    pub seeds: usize,
+    pub fitted_db: f64,
+    /// The best other way to make as many evaluations.
+    pub rival: String,
+    pub rival_db: f64,
+    /// Where the solver was stored, if it won.
+    pub path: Option<PathBuf>,
+}
+
+pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Outcome> {
+    let (shape @ [_, height, width], schedule, tables) = (model.shape(), model.schedule().clone(), model.tables());
+    let most = teacher::STEPS.min(schedule.len()) / 2;
+    require!(
+        (1..=most).contains(&steps),
+        "--steps is {steps}, but a solver can be fitted for 1 to {most}; with more, stock samplers are accurate"
+    );
+    let count = effort.trajectories.unwrap_or(((1 << 17) / (height * width)).clamp(GROUP, 4 * GROUP));
+    require!(
+        (4..=MOST_TRAJECTORIES).contains(&count),
+        "--trajectories is {count}, but must be from 4 to {MOST_TRAJECTORIES}"
+    );
+    require!(effort.grids > 0, "--grids is 0, but must be at least 1");
+    tables.writable_folder()?;
+
+    let name = tables::solver_name(steps);
+    let mut rivals: Vec<(String, Plan)> = RIVALS
+        .iter()
+        .filter_map(|&(sampler, spacing)| {
+            Some((
+                format!("{sampler} ({spacing} spacing)"),
+                Choices::stock(sampler, spacing, steps).plan(&schedule).ok()?.1,
+            ))
+        })
+        .collect();
+    rivals.extend(
+        tables.find(&name, |solver: FittedSolver| Ok(("the solver in use".into(), solver.plan(&schedule, shape)?)))?,
+    );
+
+    // The first trajectories are held out, so that they stay the same at any effort.
+    let held_out = if count >= 4 * GROUP { 2 * GROUP } else { GROUP };
+    let (first, searched) = (2 * GROUP, count.min(SEARCH_TRAJECTORIES.max(count / 4)));
+    let teacher = Teacher::load(model, first + count)?;
+    let mut network =
+        Metered::new(model, Stage::Fit, steps * (effort.grids * searched + count + held_out * (rivals.len() + 1)))?;
+    let student =
+        |count: usize| Student::new(&teacher, first..first + count, shape, schedule.config().prediction_type, steps);
+    let mut scout = student(searched)?;
+    let grid = search::best_grid(steps, teacher.end(), effort.grids, |grid| {
+        let s = scout.fit(&mut network, grid)?.1;
+        eprintln!("{grid:?} {s:.2}");
+        Ok(s)
+    })?;
+    let (solver, _) = student(count)?.fit(&mut network, &grid)?;
+
+    let mut score = |plan: &Plan| -> Result<f64> {
+        let image_len = shape.iter().product();
+        let mut executor = Executor::new(plan, image_len, held_out);
+        let images = executor.run(&mut network, &mut teacher::generators(0..held_out), |_| ())?.chunks_exact(image_len);
+        Ok(images
+            .enumerate()
+            .map(|(trajectory, image)| psnr(image, teacher.state(trajectory, teacher.end())))
+            .sum::<f64>()
+            / held_out as f64)
+    };
+    let fitted_db = score(&solver.plan(&schedule, shape)?)?;
+    // A stock sampler that blows up at so few steps has simply lost.
+    let scored = rivals.into_iter().map(|(name, plan)| (name, score(&plan).unwrap_or(0.0)));
+    let (rival, rival_db) = scored.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+    let path = (fitted_db > rival_db).then(|| tables.store(&name, &solver)).transpose()?;
+    Ok(Outcome { seeds: held_out, fitted_db, rival, rival_db, path })
+}

@@ -1,0 +1,106 @@
+//! Accurate trajectories of a model, solved once and kept in the cache.
+
+use std::io::Write;
+
+use anyhow::Result;
+use memmap2::Mmap;
+
+use super::{GROUP, Metered};
+use crate::bundle::{cache, files};
+use crate::process::Level;
+use crate::sampler::{Choices, Denoiser, Executor, Generator};
+use crate::{Model, Sampler, Spacing, Stage};
+
+pub const STEPS: usize = 64;
+/// Far from the seeds that people choose, and within the 32 bits that count.
+const FIRST_SEED: u64 = 3_000_000_000;
+
+pub struct Teacher {
+    /// The level of each state. The last is the image.
+    pub levels: Vec<Level>,
+    /// For each group of seeds, `[state][seed][pixel]`.
+    groups: Vec<Mmap>,
+    image_len: usize,
+}
+
+/// Writes down each input of a network.
+struct Recorder<'a>(&'a mut dyn Denoiser, &'a mut dyn Write);
+
+impl Denoiser for Recorder<'_> {
+    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
+        self.1.write_all(bytemuck::cast_slice(samples))?;
+        self.0.predict(samples, timestep, predictions)
+    }
+}
+
+pub fn generators(trajectories: std::ops::Range<usize>) -> Vec<Generator> {
+    trajectories.map(|number| Generator::new(FIRST_SEED + number as u64)).collect()
+}
+
+impl Teacher {
+    /// At least `count` trajectories.
+    pub fn load(model: &mut Model, count: usize) -> Result<Self> {
+        let (_, plan) = Choices::stock(Sampler::Deis, Spacing::Quadratic, STEPS.min(model.schedule().len()))
+            .plan(model.schedule())?;
+        let levels: Vec<Level> = plan.levels.iter().copied().chain([model.schedule().at(0.0)]).collect();
+        let image_len = model.shape().iter().product();
+        let settings = format!(
+            "{} {STEPS} {:?} {:?}",
+            model.network(GROUP)?.precision(),
+            model.shape(),
+            model.schedule().config()
+        );
+        let key = cache::key(&[
+            model.manifest().weights_hash.as_bytes(),
+            &model.bundle().graph_bytes()?,
+            settings.as_bytes(),
+        ]);
+        let folder = cache::folder()?.join(cache::TRAJECTORIES);
+        let paths: Vec<_> = (0..count.div_ceil(GROUP)).map(|group| folder.join(format!("{key}-{group}.f32"))).collect();
+
+        let _lock = cache::lock(&folder)?;
+        let is_whole = |path: &std::path::Path| {
+            path.metadata().is_ok_and(|file| file.len() == (4 * levels.len() * GROUP * image_len) as u64)
+        };
+        let missing: Vec<usize> = (0..paths.len()).filter(|&group| !is_whole(&paths[group])).collect();
+        let mut network = Metered::new(model, Stage::Solve, missing.len() * GROUP * plan.levels.len())?;
+        let mut executor = Executor::new(&plan, image_len, GROUP);
+        for group in missing {
+            files::write_whole(&paths[group], |file| {
+                let images = executor.run(
+                    &mut Recorder(&mut network, file),
+                    &mut generators(group * GROUP..(group + 1) * GROUP),
+                    |_| (),
+                )?;
+                Ok(file.write_all(bytemuck::cast_slice(images))?)
+            })?;
+        }
+        Ok(Self { groups: paths.iter().map(|path| files::map(path)).collect::<Result<_>>()?, levels, image_len })
+    }
+
+    /// The position of the finished images among the states.
+    pub fn end(&self) -> usize {
+        self.levels.len() - 1
+    }
+
+    pub fn state(&self, trajectory: usize, position: usize) -> &[f32] {
+        let values: &[f32] = bytemuck::cast_slice(&self.groups[trajectory / GROUP]);
+        &values[(position * GROUP + trajectory % GROUP) * self.image_len..][..self.image_len]
+    }
+
+    /// The first x̂₀, which is close to the mean of all images. The first step is DDIM's, and gives it away.
+    pub fn first_estimate(&self, trajectory: usize) -> impl Iterator<Item = f32> {
+        let [s, t] = [self.levels[0], self.levels[1]];
+        let states = self.state(trajectory, 0).iter().zip(self.state(trajectory, 1));
+        states.map(move |(&from, &to)| {
+            ((f64::from(to) / t.sigma - f64::from(from) / s.sigma) / (1.0 / t.rho() - 1.0 / s.rho())) as f32
+        })
+    }
+}
+
+/// The PSNR in dB of an image whose range is −1 to 1, with both clipped to it.
+pub fn psnr(image: &[f32], reference: &[f32]) -> f64 {
+    let squares: f64 =
+        image.iter().zip(reference).map(|(a, b)| f64::from(a.clamp(-1.0, 1.0) - b.clamp(-1.0, 1.0)).powi(2)).sum();
+    10.0 * (4.0 * image.len() as f64 / squares.max(1e-12)).log10()
+}
