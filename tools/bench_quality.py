@@ -29,7 +29,7 @@ ROWS = [
     "unipc",
     "dpm++2m",
     "dpm++3m:karras",
-    "dpm++3m:logsnr",
+    "ipndm:quadratic",
     "deis",
     "deis-rho-ab",
     "deis-rho-rk",

@@ -30,6 +30,7 @@ fi
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
 cache=$(realpath "$builds")/test-cache
+cargo clippy --locked --target "$target" --no-default-features --all-targets -- -D warnings
 for cpu in cortex-a72 cortex-a76; do
   XDG_CACHE_HOME=$cache CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu $cpu" \
     cargo test --release --locked --target "$target" --no-default-features --tests

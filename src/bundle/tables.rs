@@ -21,7 +21,8 @@ macro_rules! shipped {
         &[$(($name, include_str!(concat!("../../models/ddpm-cifar10-32/", $name, ".json")))),*]
     };
 }
-const SHIPPED: &[(&str, &str)] = shipped!();
+const SHIPPED: &[(&str, &str)] =
+    shipped!("solver-3" "solver-4" "solver-5" "solver-6" "solver-8" "solver-10" "solver-15" "solver-20" "variance");
 
 pub fn solver_name(steps: usize) -> String {
     format!("solver-{steps}")

@@ -6,13 +6,14 @@ use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::DecimalBytes;
 use serde::Serialize;
+use serde::de::IgnoredAny;
 
 use super::terminal;
 use crate::backend::ort;
 use crate::bundle::{Bundle, PACKED, cache, tables};
 use crate::export::Source;
 use crate::kernels::level2_cache_bytes;
-use crate::{Backend, DEFAULT_MODEL, DeviceOptions, InstructionSet, Manifest};
+use crate::{Backend, DEFAULT_MODEL, DeviceOptions, InstructionSet, Manifest, tune};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -33,6 +34,8 @@ struct Report {
     /// Both are absent until the model has been exported.
     bundle: Option<Folder>,
     manifest: Option<Manifest>,
+    /// The step counts that have a fitted solver.
+    fitted_steps: Vec<usize>,
     cpu: Cpu,
     backends: Vec<BackendState>,
     caches: Vec<Folder>,
@@ -96,6 +99,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let report = Report {
         model: arguments.model.display().to_string(),
         bundle: bundle.as_ref().map(|bundle| Folder::measure(bundle.folder())),
+        fitted_steps: bundle.as_ref().map_or(Ok(Vec::new()), fitted_steps)?,
         manifest: bundle.map(|bundle| bundle.manifest().clone()),
         cpu: Cpu {
             instructions: best.to_string(),
@@ -108,6 +112,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
         caches: caches.map(|folder| Folder::measure(&folder)).collect(),
     };
     terminal::print(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.text() })
+}
+
+fn fitted_steps(bundle: &Bundle) -> Result<Vec<usize>> {
+    let tables = tables::Tables::new(bundle, bundle.manifest().sample_shape, &bundle.manifest().schedule);
+    let found = (1..=tune::MOST_STEPS).map(|steps| tables.find(&tables::solver_name(steps), |_: IgnoredAny| Ok(steps)));
+    found.filter_map(Result::transpose).collect()
 }
 
 impl Report {
@@ -132,6 +142,10 @@ impl Report {
                     schedule.num_train_timesteps, schedule.prediction_type
                 ),
             ));
+        }
+        if !self.fitted_steps.is_empty() {
+            let counts: Vec<String> = self.fitted_steps.iter().map(usize::to_string).collect();
+            rows.push(("fitted for", format!("{} steps", counts.join(", "))));
         }
         let Cpu { instructions, available, half, threads, level2_cache_bytes } = &self.cpu;
         rows.push(("instructions", format!("{instructions} (available: {})", available.join(", "))));

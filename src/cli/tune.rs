@@ -23,6 +23,9 @@ pub struct Arguments {
     /// Choices of times to try
     #[arg(long, value_name = "N", default_value_t = 12, requires = "steps")]
     grids: usize,
+    /// Evaluate near these timesteps, noisiest first, in place of searching
+    #[arg(long, value_name = "T,..", value_delimiter = ',', requires = "steps", conflicts_with = "grids")]
+    times: Vec<f64>,
     /// Estimate what `generate --variance` needs
     #[arg(long, value_name = "NAME", group = "work")]
     variance: Option<Variance>,
@@ -41,7 +44,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         let outcome = tune::fit_solver(
             &mut model,
             steps,
-            Effort { trajectories: arguments.trajectories, grids: arguments.grids },
+            Effort { trajectories: arguments.trajectories, grids: arguments.grids, times: &arguments.times },
         )?;
         terminal::print(format_args!(
             "mean PSNR against the accurate image, on {} seeds that were not fitted on:",

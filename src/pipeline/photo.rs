@@ -7,6 +7,9 @@ use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 use ndarray::{Array2, Array3};
 
+/// A large picture is first averaged down to this many times the wanted size.
+const OVERSAMPLING: u32 = 4;
+
 /// Decodes a picture by its contents, not its name, and turns it as its EXIF data says.
 pub fn open(path: &Path) -> Result<DynamicImage> {
     let decode = || -> Result<DynamicImage> {
@@ -14,6 +17,7 @@ pub fn open(path: &Path) -> Result<DynamicImage> {
         image::Limits::default().reserve(decoder.total_bytes())?;
         let orientation = decoder.orientation()?;
         let mut picture = DynamicImage::from_decoder(decoder)?;
+        ensure!(picture.width() > 0 && picture.height() > 0, "it has no pixels");
         picture.apply_orientation(orientation);
         Ok(picture)
     };
@@ -22,14 +26,22 @@ pub fn open(path: &Path) -> Result<DynamicImage> {
     })
 }
 
-/// Scaled to cover `[height, width]` and cropped to its middle, as RGBA from 0 to 1.
+/// The middle of the picture, scaled to `[height, width]`, as RGBA from 0 to 1.
 fn fitted(picture: &DynamicImage, [height, width]: [usize; 2], on_white: bool) -> image::Rgba32FImage {
-    let mut pixels = picture.to_rgba32f();
-    // Before scaling, which would otherwise mix in the colours of invisible pixels.
+    let (height, width) = (height as u32, width as u32);
+    let scale = (f64::from(picture.width()) / f64::from(width)).min(f64::from(picture.height()) / f64::from(height));
+    let [across, down] = [width, height].map(|side| ((f64::from(side) * scale).round() as u32).max(1));
+    let mut middle = picture.crop_imm((picture.width() - across) / 2, (picture.height() - down) / 2, across, down);
+    // A camera's picture would take most of a gigabyte as floats.
+    if scale > f64::from(OVERSAMPLING) {
+        middle = middle.thumbnail_exact(OVERSAMPLING * width, OVERSAMPLING * height);
+    }
+    let mut pixels = middle.into_rgba32f();
+    // Before the last scaling, which would otherwise mix in the colours of invisible pixels.
     for image::Rgba([colour @ .., alpha]) in pixels.pixels_mut().filter(|_| on_white) {
         colour.iter_mut().for_each(|value| *value = *value * *alpha + (1.0 - *alpha));
     }
-    DynamicImage::from(pixels).resize_to_fill(width as u32, height as u32, FilterType::Triangle).into_rgba32f()
+    image::imageops::resize(&pixels, width, height, FilterType::Triangle)
 }
 
 /// From −1 to 1. For a model without an alpha channel, what is transparent becomes white.
@@ -50,7 +62,7 @@ pub fn to_image(picture: &DynamicImage, shape @ [channels, height, width]: [usiz
 /// The pixels to repaint, which are the light ones.
 pub fn to_mask(picture: &DynamicImage, [height, width]: [usize; 2]) -> Result<Array2<bool>> {
     // Some editors mark the part to repaint by erasing it, and others by painting on a clear layer.
-    let is_opaque = picture.to_rgba8().pixels().all(|pixel| pixel[3] == u8::MAX);
+    let is_opaque = !picture.has_alpha() || picture.to_luma_alpha8().pixels().all(|pixel| pixel[1] == u8::MAX);
     is_opaque.then_some(()).context("it has transparent pixels, which could mean either; save it opaque, white where to repaint and black elsewhere")?;
     Ok(to_image(picture, [1, height, width])?.index_axis_move(ndarray::Axis(0), 0).mapv(|value| value >= 0.0))
 }

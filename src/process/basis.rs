@@ -35,9 +35,10 @@ fn dct(len: usize) -> Array2<f32> {
     })
 }
 
-/// The radius of the spatial frequency at `(y, x)`.
+/// The sum of the two spatial frequencies at `(y, x)`. Pictures have more energy along the axes than
+/// along the diagonals, so diamonds follow their spectrum better than circles.
 pub fn radius([height, width]: [usize; 2], y: usize, x: usize) -> f32 {
-    height.max(width) as f32 * (y as f32 / height as f32).hypot(x as f32 / width as f32)
+    (height.max(width) * (y * width + x * height)) as f32 / (height * width) as f32
 }
 
 impl Basis {

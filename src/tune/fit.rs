@@ -15,8 +15,9 @@ use crate::sampler::{Denoiser, FittedSolver, add_scaled};
 
 /// Each ring is this much wider than the last, since images' spectra follow a power law.
 const RING_GROWTH: f32 = 1.3;
-/// A ring is widened until it has this many values for each weight.
-const VALUES_FOR_A_WEIGHT: usize = 16;
+/// A ring is widened until it has this many values for each weight. More would merge the mean
+/// brightness with the next ring, which costs more than the noise that it saves.
+const VALUES_FOR_A_WEIGHT: usize = 5;
 /// The mean image is smooth, so it is kept only in bands that end within this many coefficients.
 const MEAN_COEFFICIENTS: usize = 64;
 

@@ -15,6 +15,9 @@ use crate::{Model, Progress, Stage};
 pub use solver::{Effort, fit_solver};
 pub use variance::estimate_variances;
 
+/// The most evaluations that a solver is fitted for.
+pub const MOST_STEPS: usize = teacher::STEPS / 2;
+
 /// Images that are evaluated and cached together.
 const GROUP: usize = 16;
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::fit::Student;
 use super::teacher::{self, Teacher, psnr};
-use super::{GROUP, Metered, search};
+use super::{GROUP, MOST_STEPS, Metered, search};
 use crate::bundle::tables;
 use crate::error::require;
 use crate::sampler::{Choices, Executor, FittedSolver, Plan};
@@ -21,14 +21,15 @@ const RIVALS: [(Sampler, Spacing); 4] = [
 ];
 const MOST_TRAJECTORIES: usize = 4096;
 /// Choosing times takes fewer trajectories than fitting weights does.
-const SEARCH_TRAJECTORIES: usize = 32;
+const SEARCH_TRAJECTORIES: usize = 64;
 
 /// How much work to spend.
-#[derive(Clone, Copy)]
-pub struct Effort {
+pub struct Effort<'a> {
     /// By default 64, and fewer for large images, which hold more to learn from.
     pub trajectories: Option<usize>,
     pub grids: usize,
+    /// The timesteps to evaluate at. If there are none, they are searched for.
+    pub times: &'a [f64],
 }
 
 /// Mean PSNR against the accurate images of seeds that nothing was fitted on.
@@ -44,7 +45,7 @@ pub struct Outcome {
 
 pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Outcome> {
     let (shape @ [_, height, width], schedule, tables) = (model.shape(), model.schedule().clone(), model.tables());
-    let most = teacher::STEPS.min(schedule.len()) / 2;
+    let most = MOST_STEPS.min(schedule.len() / 2);
     require!(
         (1..=most).contains(&steps),
         "--steps is {steps}, but a solver can be fitted for 1 to {most}; with more, stock samplers are accurate"
@@ -55,6 +56,11 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
         "--trajectories is {count}, but must be from 4 to {MOST_TRAJECTORIES}"
     );
     require!(effort.grids > 0, "--grids is 0, but must be at least 1");
+    let times_fit = effort.times.len() == steps && effort.times.is_sorted_by(|a, b| a > b);
+    require!(
+        effort.times.is_empty() || times_fit,
+        "--times must be {steps} falling timesteps, one for each of --steps"
+    );
     tables.writable_folder()?;
 
     let name = tables::solver_name(steps);
@@ -73,18 +79,26 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
 
     // The first trajectories are held out, so that they stay the same at any effort.
     let held_out = if count >= 4 * GROUP { 2 * GROUP } else { GROUP };
-    let (first, searched) = (2 * GROUP, count.min(SEARCH_TRAJECTORIES.max(count / 4)));
+    let (first, searched) = (2 * GROUP, count.min((count / 2).clamp(GROUP, SEARCH_TRAJECTORIES)));
     let teacher = Teacher::load(model, first + count)?;
-    let mut network =
-        Metered::new(model, Stage::Fit, steps * (effort.grids * searched + count + held_out * (rivals.len() + 1)))?;
+    let mut network = Metered::new(
+        model,
+        Stage::Fit,
+        steps * (usize::from(!times_fit) * effort.grids * searched + count + held_out * (rivals.len() + 1)),
+    )?;
     let student =
         |count: usize| Student::new(&teacher, first..first + count, shape, schedule.config().prediction_type, steps);
-    let mut scout = student(searched)?;
-    let grid = search::best_grid(steps, teacher.end(), effort.grids, |grid| {
-        let s = scout.fit(&mut network, grid)?.1;
-        eprintln!("{grid:?} {s:.2}");
-        Ok(s)
-    })?;
+    let grid = if effort.times.is_empty() {
+        let mut scout = student(searched)?;
+        search::best_grid(steps, teacher.end(), effort.grids, |grid| Ok(scout.fit(&mut network, grid)?.1))?
+    } else {
+        effort.times.iter().map(|&time| teacher.nearest(time)).collect()
+    };
+    require!(
+        grid.is_sorted_by(|a, b| a < b),
+        "--times are too close together; the trajectories have only {} times",
+        teacher.end()
+    );
     let (solver, _) = student(count)?.fit(&mut network, &grid)?;
 
     let mut score = |plan: &Plan| -> Result<f64> {

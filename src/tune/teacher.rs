@@ -83,6 +83,12 @@ impl Teacher {
         self.levels.len() - 1
     }
 
+    /// The position of the evaluation that is nearest to `time`.
+    pub fn nearest(&self, time: f64) -> usize {
+        let distance = |position: &usize| (self.levels[*position].index - time).abs();
+        (0..self.end()).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0)
+    }
+
     pub fn state(&self, trajectory: usize, position: usize) -> &[f32] {
         let values: &[f32] = bytemuck::cast_slice(&self.groups[trajectory / GROUP]);
         &values[(position * GROUP + trajectory % GROUP) * self.image_len..][..self.image_len]

@@ -90,3 +90,4 @@ def test_variance_from_the_model_s_samples_or_from_pictures(binary, refused, mod
 def test_counts_that_cannot_be_fitted(refused, model):
     refused(["tune", "-m", model, "--steps", 33], ["--steps", 32], code=2)
     refused(["tune", "-m", model, "--steps", 0], ["--steps"], code=2)
+    refused(["tune", "-m", model, "--steps", 2, "--times", "100,500"], ["--times"], code=2)

@@ -55,7 +55,7 @@ impl Binding {
     pub fn new(
         session: Session,
         shape: [usize; 4],
-        cuda_session: Option<&dyn Fn(&[u8]) -> Result<Session>>,
+        cuda_session: Option<impl Fn(&[u8]) -> Result<Session>>,
     ) -> Result<Self> {
         let tensors = |memory: &Allocator| -> Result<[Tensor<f32>; 3]> {
             Ok([Tensor::new(memory, shape)?, Tensor::new(memory, [shape[0]])?, Tensor::new(memory, shape)?])

@@ -50,7 +50,13 @@ fn describe(runtime: &Runtime) -> String {
 /// Starts the back end on a trivial model. Says which library it uses, or why it does not work.
 pub fn probe(backend: Backend) -> Result<String> {
     let runtime = library::runtime()?;
-    builder(runtime, backend, 1, None)?.commit_from_memory(&binding::copying_model(&[(SAMPLE, &[1])]))?;
+    let mut session = builder(runtime, backend, 1, None)?;
+    // Registering TensorRT has loaded its libraries; giving it a model would build an engine.
+    if backend == Backend::Tensorrt {
+        session = builder(runtime, Backend::Cuda, 1, None)?;
+    }
+    let started = session.commit_from_memory(&binding::copying_model(&[(SAMPLE, &[1])]));
+    started.map_err(|error| providers::cannot_start(runtime, backend, error))?;
     Ok(format!("{} at {}", describe(runtime), runtime.path.display()))
 }
 
@@ -89,6 +95,7 @@ impl OrtNetwork {
 
         let mut model = bundle.graph()?;
         let graph = model.graph.get_or_insert_default();
+        providers::check_graph(backend, graph)?;
         let dims = graph.input.first().and_then(onnx::declared).with_context(|| bundle.damaged(GRAPH))?.1.to_vec();
         // Powers of two keep the number of TensorRT engines small.
         let batches = backend != Backend::Ort && dims.first().and_then(onnx::fixed_size).is_none();
@@ -131,7 +138,7 @@ impl OrtNetwork {
             .with_context(|| format!("--backend {backend} cannot run {}", bundle.folder().join(GRAPH).display()))?;
 
         let cuda_session = |model: &[u8]| Ok(builder(runtime, Backend::Cuda, 1, None)?.commit_from_memory(model)?);
-        let mut binding = Binding::new(session, shape, if on_nvidia { Some(&cuda_session) } else { None })?;
+        let mut binding = Binding::new(session, shape, on_nvidia.then_some(cuda_session))?;
         if let Some(engine) = engine {
             binding.run(&[], 1.0, &mut [])?;
             engine.finish()?;

@@ -3,9 +3,10 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use ort::ep::{ArbitrarilyConfigurableExecutionProvider, CUDA, ExecutionProvider, TensorRT, WebGPU};
 use ort::session::builder::SessionBuilder;
+use tract_onnx::pb::{GraphProto, TensorProto};
 
 use super::library::Runtime;
 use crate::backend::Backend;
@@ -60,6 +61,36 @@ fn tensorrt_options(tuning: &Tuning) -> Options {
     options
 }
 
+/// The Python package that has the back end's provider, and what else it needs.
+fn requirements(backend: Backend) -> (&'static str, &'static str) {
+    match backend {
+        Backend::Cpu | Backend::Ort => ("onnxruntime", "a supported CPU"),
+        Backend::Cuda => ("onnxruntime-gpu", "an NVIDIA GPU, its driver, CUDA and cuDNN"),
+        Backend::Tensorrt => ("onnxruntime-gpu", "an NVIDIA GPU, its driver, CUDA, cuDNN and TensorRT"),
+        Backend::Webgpu => ("onnxruntime-webgpu", "a GPU, its Vulkan driver and libvulkan"),
+    }
+}
+
+/// Refuses a graph that the provider would get wrong.
+pub fn check_graph(backend: Backend, graph: &GraphProto) -> Result<()> {
+    // Seen in ONNX Runtime 1.27, on convolutions from 6 and from 18 channels to 8.
+    let is_miscomputed = |tensor: &&TensorProto| matches!(tensor.dims[..], [outputs, inputs, (2..), _] if outputs % 4 == 0 && inputs % 12 == 6);
+    match graph.initializer.iter().find(is_miscomputed) {
+        Some(tensor) if backend == Backend::Webgpu => bail!(
+            "--backend webgpu miscomputes convolutions from {} channels, such as `{}`; use another back end",
+            tensor.dims[1],
+            tensor.name
+        ),
+        _ => Ok(()),
+    }
+}
+
+/// Says what a provider that is there, but did not start, needs.
+pub fn cannot_start(runtime: &Runtime, backend: Backend, error: ort::Error) -> anyhow::Error {
+    let (needs, path) = (requirements(backend).1, runtime.path.display());
+    anyhow!("it needs {needs}, in the versions that {path} was built for ({})", error.to_string().trim())
+}
+
 /// Adds the back end's provider, or says what it lacks.
 pub fn register(
     runtime: &Runtime,
@@ -69,54 +100,49 @@ pub fn register(
 ) -> Result<()> {
     match backend {
         Backend::Cpu | Backend::Ort => Ok(()),
-        Backend::Cuda => {
-            let options = tuning.map(|tuning| cuda_options(runtime, tuning)).unwrap_or_default();
-            add::<CUDA>(runtime, builder, options, "onnxruntime-gpu", "an NVIDIA GPU, its driver, CUDA and cuDNN")
-        }
+        Backend::Cuda => add::<CUDA>(runtime, builder, backend, tuning.map(|tuning| cuda_options(runtime, tuning))),
         Backend::Tensorrt => {
-            let options = tuning.map(tensorrt_options).unwrap_or_default();
-            add::<TensorRT>(
-                runtime,
-                builder,
-                options,
-                "onnxruntime-gpu",
-                "an NVIDIA GPU, its driver, CUDA, cuDNN and TensorRT",
-            )?;
+            add::<TensorRT>(runtime, builder, backend, tuning.map(tensorrt_options))?;
             // What TensorRT cannot take then stays on the GPU.
-            register(runtime, builder, Backend::Cuda, None)
+            add::<CUDA>(runtime, builder, backend, None)
         }
-        Backend::Webgpu => add::<WebGPU>(
-            runtime,
-            builder,
-            Options::new(),
-            "onnxruntime-webgpu",
-            "a GPU, its Vulkan driver and libvulkan",
-        ),
+        Backend::Webgpu => add::<WebGPU>(runtime, builder, backend, None),
     }
 }
 
 fn add<Provider>(
     runtime: &Runtime,
     builder: &mut SessionBuilder,
-    options: Options,
-    package: &str,
-    needs: &str,
+    backend: Backend,
+    options: Option<Options>,
 ) -> Result<()>
 where
     Provider: ExecutionProvider + ArbitrarilyConfigurableExecutionProvider + Default,
 {
-    let (name, path) = (Provider::NAME, runtime.path.display());
+    let (name, path, package) = (Provider::NAME, runtime.path.display(), requirements(backend).0);
     ensure!(
         Provider::is_available()?,
         "the ONNX Runtime at {path} has no {name}; install {package} in its place, or set ORT_DYLIB_PATH to that package's library"
     );
     let provider = options
         .into_iter()
+        .flatten()
         .fold(Provider::default(), |provider, (key, value)| provider.with_arbitrary_config(key, value));
-    provider.register(builder).map_err(|error| {
-        anyhow!(
-            "{name} cannot start ({}); it needs {needs}, in the versions that {path} was built for",
-            error.to_string().trim()
-        )
-    })
+    provider.register(builder).map_err(|error| cannot_start(runtime, backend, error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bundle::onnx;
+
+    #[test]
+    fn webgpu_alone_refuses_the_convolutions_that_it_gets_wrong() {
+        let graph = |inputs| GraphProto {
+            initializer: vec![onnx::external_tensor("w", &[8, inputs, 3, 3], "file", 0)],
+            ..Default::default()
+        };
+        assert!(check_graph(Backend::Webgpu, &graph(18)).is_err());
+        assert!(check_graph(Backend::Webgpu, &graph(96)).is_ok() && check_graph(Backend::Cuda, &graph(18)).is_ok());
+    }
 }

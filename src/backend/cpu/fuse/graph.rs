@@ -37,6 +37,11 @@ impl<'a> Graph<'a> {
         }
         let computes = |name: &str| proto.node.iter().any(|node| node.output.iter().any(|output| output == name));
         ensure!(proto.output.iter().all(|output| computes(&output.name)), "nothing computes its output");
+        if let Some(node) =
+            proto.node.iter().find(|node| node.output.is_empty() || node.input.is_empty() && node.attribute.is_empty())
+        {
+            bail!("its {} node `{}` lacks inputs or outputs", node.op_type, node.name);
+        }
         let mut parsed = tract_onnx::onnx().parse(&weightless, None)?;
         ensure!(parsed.unresolved_inputs.is_empty(), "nothing computes {:?}", parsed.unresolved_inputs);
         parsed.model.analyse(false)?;

@@ -1,5 +1,6 @@
 //! Groups fused steps into as few segments as the stock nodes between them allow.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
@@ -68,8 +69,8 @@ impl Scheduler {
         let index = inputs.iter().map(&mut ready).max().unwrap_or(0);
         let varies = inputs.iter().any(|(_, value)| self.varying.contains(value));
         for (map, value) in inputs {
-            if !self.written.contains_key(&map) {
-                self.written.insert(map, index);
+            if let Entry::Vacant(unwritten) = self.written.entry(map) {
+                unwritten.insert(index);
                 let varies = self.varying.contains(&value);
                 let stage = self.stage(index);
                 stage.steps.push(Step {
