@@ -17,7 +17,7 @@ def test_it_runs_from_a_read_only_folder_with_its_weights_mapped(binary, tiny):
     with tempfile.TemporaryDirectory() as name:
         board, out = Path(name), Path(name) / "out"
         run(binary, "export", tiny, "-o", board / "bundle", "--pack")
-        shutil.copy(binary, board)
+        shutil.copy(binary, board / "fewstep")
         for path in [board, *board.rglob("*")]:
             path.chmod(0o555)
         board.chmod(0o755)
