@@ -69,6 +69,10 @@ impl Sampler {
         }
     }
 
+    fn has_degree(self) -> bool {
+        matches!(self, Self::Deis | Self::DeisRhoAb | Self::Ipndm)
+    }
+
     /// The default and the largest eta, for a sampler that takes one.
     fn eta(self) -> Option<(f64, f64)> {
         match self {
@@ -100,10 +104,6 @@ impl Choices {
         Self { sampler, spacing: Some(spacing), steps: Some(steps), ..Default::default() }
     }
 
-    fn has_degree(self) -> bool {
-        matches!(self.sampler, Sampler::Deis | Sampler::DeisRhoAb | Sampler::Ipndm)
-    }
-
     /// Whether a fitted solver can honour every option.
     pub fn allows_fitted(self) -> bool {
         matches!(self.sampler, Sampler::Auto | Sampler::Fitted) && self.spacing.is_none() && self.strength.is_none()
@@ -120,7 +120,7 @@ impl Choices {
             require!((0.0..=largest).contains(&eta), "--eta is {eta}, but {sampler} takes 0 to {largest}");
         }
         if let Some(degree) = self.degree {
-            require!(self.has_degree(), "--degree applies to --sampler deis, deis-rho-ab and ipndm, not {sampler}");
+            require!(sampler.has_degree(), "--degree applies to --sampler deis, deis-rho-ab and ipndm, not {sampler}");
             require!(degree <= HIGHEST_DEGREE, "--degree is {degree}, but {sampler} takes 0 to {HIGHEST_DEGREE}");
         }
         if let Some(strength) = self.strength {
@@ -151,7 +151,7 @@ impl Choices {
             sampler,
             spacing: Some(spacing),
             eta,
-            degree: self.degree.or(self.has_degree().then_some(HIGHEST_DEGREE)),
+            degree: self.degree.or(sampler.has_degree().then_some(HIGHEST_DEGREE)),
             ..self
         };
 
@@ -226,7 +226,11 @@ impl Choices {
     }
 }
 
-/// The winners of the table in `docs/samplers.md`.
+/// The winners in `docs/samplers.md`.
 fn best_stock(steps: usize) -> (Sampler, Spacing) {
-    if steps < 15 { (Sampler::Unipc, Spacing::Trailing) } else { (Sampler::DpmMultistep3, Spacing::Karras) }
+    match steps {
+        ..14 => (Sampler::Unipc, Spacing::Trailing),
+        19..25 => (Sampler::DpmMultistep3, Spacing::Karras),
+        _ => (Sampler::Ipndm, Spacing::Quadratic),
+    }
 }

@@ -114,6 +114,17 @@ fn every_count_is_made_exactly_or_refused_with_one_that_works() {
 }
 
 #[test]
+fn auto_is_the_stock_sampler_that_it_names_and_is_stable() {
+    let schedule = schedule(|_| ());
+    for steps in 1..40 {
+        let (made, auto) = Choices { steps: Some(steps), ..Default::default() }.plan(&schedule).unwrap();
+        let image = solve(&schedule, &auto);
+        assert_eq!(image, solve(&schedule, &plan(&schedule, made.sampler, made.spacing.unwrap(), steps).unwrap()));
+        assert!(image.iter().all(|x| x.abs() < 1.3), "{steps}: {image:?}");
+    }
+}
+
+#[test]
 fn a_cosine_schedule_starts_where_solvers_are_stable() {
     let schedule = schedule(|config| config.beta_schedule = BetaSchedule::Cosine);
     for &spacing in Spacing::value_variants() {
