@@ -130,7 +130,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
             save(number, &|file| write_npy(image.insert_axis(Axis(0)), file))
         })?,
         Format::Npy => {
-            let images = model.generate(&request)?;
+            let images = model.gather(&recipe, &request)?;
             save(0, &|file| write_npy(images.view(), file))?;
         }
     }

@@ -117,10 +117,14 @@ impl Model {
 
     /// The images as `[count, channels, height, width]`, from about −1 to 1 and not clipped.
     pub fn generate(&mut self, request: &Request) -> Result<Array4<f32>> {
-        let recipe = self.resolve(request, true)?;
+        self.gather(&self.resolve(request, true)?, request)
+    }
+
+    /// [`Self::follow`] into one array, for a recipe that was resolved for all images at once.
+    pub(crate) fn gather(&mut self, recipe: &Recipe, request: &Request) -> Result<Array4<f32>> {
         let [channels, height, width] = self.shape;
         let mut images = Array4::zeros((request.count, channels, height, width));
-        self.follow(&recipe, request, |number, image| {
+        self.follow(recipe, request, |number, image| {
             images.index_axis_mut(Axis(0), number).assign(&image);
             Ok(())
         })?;
