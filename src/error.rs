@@ -12,6 +12,19 @@ impl std::fmt::Display for InvalidRequest {
 
 impl std::error::Error for InvalidRequest {}
 
+/// The root of the error of work that its caller has stopped.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Interrupted;
+
+impl std::fmt::Display for Interrupted {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("interrupted")
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
 /// Returns an [`InvalidRequest`] with this message unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {

@@ -22,14 +22,16 @@ mod pipeline;
 mod process;
 mod progress;
 mod sampler;
+mod train;
 mod tune;
 
 pub use backend::{Backend, DeviceOptions, Precision};
 pub use bundle::Manifest;
-pub use error::InvalidRequest;
+pub use error::{Interrupted, InvalidRequest};
 pub use export::ScheduleOptions;
 pub use kernels::InstructionSet;
 pub use pipeline::{DEFAULT_MODEL, LoadOptions, Model, Request};
 pub use process::{BetaSchedule, Prediction, ScheduleConfig, Spacing, VarianceType};
-pub use progress::{Event, Progress, Stage};
+pub use progress::{Canceller, Event, Progress, Stage};
 pub use sampler::{Sampler, Variance};
+pub use train::{Process, Trained, Training, finetune};

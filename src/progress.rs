@@ -1,6 +1,9 @@
 //! How the library tells its caller what it is doing. It prints nothing itself.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::Interrupted;
 
 /// A part of the work that takes long enough to show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +21,10 @@ pub enum Stage {
     Solve,
     /// Fitting to them, counted likewise.
     Fit,
+    /// Reading pictures to train on, counted in files.
+    Read,
+    /// Training, counted in steps.
+    Train,
 }
 
 /// Something that a caller may want to show.
@@ -33,22 +40,49 @@ pub enum Event<'a> {
         /// How much there is.
         total: u64,
     },
+    /// The recent mean loss of a training run.
+    Loss(f64),
     /// A sentence that the user should see.
     Note(&'a str),
 }
 
 /// A receiver of [`Event`]s. The default one ignores them.
 #[derive(Clone)]
-pub struct Progress(Arc<dyn Fn(Event) + Send + Sync>);
+pub struct Progress(Arc<dyn Fn(Event) + Send + Sync>, Canceller);
+
+/// Stops the work that reports to a [`Progress`], from any thread. That work then fails with
+/// [`Interrupted`], and so does all later work that reports there.
+#[derive(Clone, Debug, Default)]
+pub struct Canceller(Arc<AtomicBool>);
+
+impl Canceller {
+    /// Returns whether it had been called before.
+    pub fn cancel(&self) -> bool {
+        self.0.swap(true, Ordering::Relaxed)
+    }
+}
 
 impl Progress {
     /// Passes each event to `receiver`.
     pub fn new(receiver: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(receiver))
+        Self(Arc::new(receiver), Canceller::default())
+    }
+
+    /// What stops the work that reports here.
+    pub fn canceller(&self) -> Canceller {
+        self.1.clone()
+    }
+
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        if self.1.0.load(Ordering::Relaxed) { Err(Interrupted.into()) } else { Ok(()) }
     }
 
     pub(crate) fn advance(&self, stage: Stage, done: usize, total: usize) {
         self.0(Event::Advanced { stage, done: done as u64, total: total as u64 });
+    }
+
+    pub(crate) fn loss(&self, loss: f64) {
+        self.0(Event::Loss(loss));
     }
 
     pub(crate) fn note(&self, text: &str) {

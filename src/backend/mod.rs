@@ -1,4 +1,4 @@
-//! The [`Denoiser`] implementations.
+//! What runs a network.
 
 pub mod cpu;
 pub mod ort;
@@ -6,10 +6,10 @@ pub mod ort;
 use anyhow::Result;
 
 use crate::Progress;
-use crate::bundle::Bundle;
+use crate::bundle::Component;
+use crate::bundle::onnx::Signature;
 use crate::error::require;
 use crate::kernels::InstructionSet;
-use crate::sampler::Denoiser;
 
 const MOST_THREADS: usize = 1024;
 
@@ -96,8 +96,11 @@ pub struct LayerCost {
 }
 
 /// A network that is ready to run at one image size.
-pub trait Network: Denoiser + Send {
-    /// The most images that one call to `predict` takes.
+pub trait Network: Send {
+    /// The first input and each output hold several images. The other inputs hold one value for all.
+    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()>;
+
+    /// The most images that one call to `run` takes.
     fn batch_size(&self) -> usize;
     /// The precision in use; never [`Precision::Auto`].
     fn precision(&self) -> Precision;
@@ -110,16 +113,16 @@ pub trait Network: Denoiser + Send {
     }
 }
 
-/// Loads a network for images of `shape`, of which `count` are wanted at a time.
+/// Loads a network with this signature, for `count` images at a time.
 pub fn load(
-    bundle: &Bundle,
-    shape: [usize; 3],
+    network: &Component,
+    signature: &Signature,
     count: usize,
     options: &DeviceOptions,
     progress: &Progress,
 ) -> Result<Box<dyn Network>> {
     Ok(match options.backend {
-        Backend::Cpu => Box::new(cpu::CpuNetwork::load(bundle, shape, options, progress)?),
-        _ => Box::new(ort::OrtNetwork::load(bundle, shape, count, options, progress)?),
+        Backend::Cpu => Box::new(cpu::CpuNetwork::load(network, signature, options, progress)?),
+        _ => Box::new(ort::OrtNetwork::load(network, signature, count, options, progress)?),
     })
 }

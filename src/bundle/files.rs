@@ -2,13 +2,16 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
+
+use crate::error::require;
 
 /// The start of the name of a file or folder that is still being written.
 pub const PARTIAL: &str = ".fewstep-partial-";
@@ -28,6 +31,15 @@ pub fn map(path: &Path) -> Result<Mmap> {
     Ok(mapping)
 }
 
+/// Takes a part of a mapped file out of the process's memory. The system may still cache it.
+#[allow(unsafe_code)]
+pub fn release(file: &Mmap, bytes: Range<usize>) {
+    // SAFETY: `map` makes shared mappings of files, whose pages come back unchanged when they are
+    // read again. It is only advice, so a refusal changes nothing.
+    #[cfg(unix)]
+    let _ = unsafe { file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
+}
+
 /// Reads a JSON object, in any Unicode encoding that a byte-order mark names. It is parsed as JSON5
 /// because Python writes `-Infinity`, which becomes null.
 pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
@@ -40,13 +52,17 @@ pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
 /// Reads one of our own JSON files, unless its format is newer than `newest`.
 pub fn read_versioned(path: &Path, newest: u64) -> Result<Map<String, Value>> {
     let fields = read_json(path)?;
+    check_version(path, &fields, newest).map(|()| fields)
+}
+
+pub fn check_version(path: &Path, fields: &Map<String, Value>, newest: u64) -> Result<()> {
     let version = fields.get("format_version").and_then(Value::as_u64).unwrap_or(0);
     ensure!(
         version <= newest,
         "{} has format_version {version}, but this fewstep reads up to {newest}; update fewstep",
         path.display()
     );
-    Ok(fields)
+    Ok(())
 }
 
 /// Converts JSON fields to a type, naming the field that does not fit.
@@ -63,6 +79,24 @@ pub fn parent(path: &Path) -> &Path {
 pub fn partial_file(folder: &Path) -> std::io::Result<NamedTempFile> {
     // The crate's own files are private to their owner, which a picture should not be.
     tempfile::Builder::new().prefix(PARTIAL).make_in(folder, |path| File::create_new(path))
+}
+
+/// A new folder in `parent`, which is made if need be, that is deleted unless it is kept.
+pub fn partial_folder(parent: &Path) -> std::io::Result<TempDir> {
+    std::fs::create_dir_all(parent)?;
+    tempfile::Builder::new().prefix(PARTIAL).tempdir_in(parent)
+}
+
+/// Makes the renames within a folder outlast a power cut.
+pub fn sync_folder(folder: &Path) -> std::io::Result<()> {
+    if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
+/// Refuses an output folder that holds anything.
+pub fn require_free(folder: &Path) -> Result<()> {
+    let is_free = folder.read_dir().map_or(!folder.exists(), |mut entries| entries.next().is_none());
+    require!(is_free, "{} already exists; choose another --output, or delete it first", folder.display());
+    Ok(())
 }
 
 /// Writes a whole file to the disk under a temporary name beside `path`.

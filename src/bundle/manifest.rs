@@ -5,10 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::files;
+use super::onnx::Signature;
+use super::{PREDICTION, Role, SAMPLE, TIMESTEP, Written, files, head_output};
 use crate::process::{Schedule, ScheduleConfig};
+use crate::sampler::Variance;
 
-pub const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 const LONGEST_SIDE: usize = 4096;
 const MOST_CHANNELS: usize = 1024;
 
@@ -30,9 +32,58 @@ pub struct Manifest {
     pub weights_hash: String,
     /// The forward process that it was trained on.
     pub schedule: ScheduleConfig,
+    /// The variances that its denoiser has a head for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub variance_heads: Vec<Variance>,
 }
 
 impl Manifest {
+    pub(crate) fn new(
+        name: &str,
+        sample_shape: [usize; 3],
+        size_multiple: Option<usize>,
+        denoiser: Written,
+        schedule: ScheduleConfig,
+    ) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            name: name.into(),
+            sample_shape,
+            size_multiple,
+            parameters: denoiser.parameters,
+            weights_hash: denoiser.hash,
+            schedule,
+            variance_heads: Vec::new(),
+        }
+    }
+
+    /// The oldest format that can say all this, so that as many releases as possible open the bundle.
+    pub(super) fn oldest_format(&self) -> u64 {
+        if self.schedule.blur.is_none() && self.variance_heads.is_empty() && self.hashes().count() == 1 {
+            1
+        } else {
+            FORMAT_VERSION
+        }
+    }
+
+    pub(super) fn hashes(&self) -> impl Iterator<Item = (Role, &str)> {
+        [(Role::Denoiser, self.weights_hash.as_str())].into_iter()
+    }
+
+    /// Notes that one of its networks has been written anew.
+    pub(crate) fn record(&mut self, _role: Role, written: Written) {
+        (self.weights_hash, self.parameters) = (written.hash, written.parameters);
+    }
+
+    /// The denoiser's inputs and outputs for samples of `shape`.
+    pub(crate) fn signature(&self, shape: [usize; 3], head: Option<Variance>) -> Signature {
+        let outputs = [PREDICTION.to_owned()].into_iter().chain(head.map(head_output));
+        Signature {
+            inputs: vec![(SAMPLE.into(), shape.into()), (TIMESTEP.into(), Vec::new())],
+            outputs: outputs.map(|name| (name, shape.into())).collect(),
+        }
+    }
+
     pub(super) fn read(path: &Path) -> Result<Self> {
         let fields = files::read_versioned(path, FORMAT_VERSION)?;
         let checked = || -> Result<Self> {

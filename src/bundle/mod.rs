@@ -4,6 +4,7 @@
 //! specifies it.
 
 pub mod cache;
+mod component;
 pub mod files;
 #[cfg(feature = "download")]
 pub mod hub;
@@ -15,17 +16,19 @@ mod writer;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use prost::Message;
-use tract_onnx::pb::ModelProto;
+use anyhow::Result;
 
+use crate::sampler::Variance;
+
+pub use component::{Component, Role};
 pub use manifest::Manifest;
 pub use weights::Weights;
-pub use writer::BundleWriter;
+pub use writer::{BundleWriter, NetworkWriter, Written};
 
 pub const MANIFEST: &str = "fewstep.json";
-pub const GRAPH: &str = "denoiser.onnx";
-pub const WEIGHTS: &str = "denoiser.weights";
+/// The denoiser's configuration in diffusers, if it came from there.
+pub const CONFIG: &str = "config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
 /// The folder in a bundle for files made from it for one kind of machine.
 pub const PACKED: &str = "packed";
 
@@ -33,6 +36,11 @@ pub const PACKED: &str = "packed";
 pub const SAMPLE: &str = "sample";
 pub const TIMESTEP: &str = "timestep";
 pub const PREDICTION: &str = "out_sample";
+
+/// The denoiser's output for a variance head, with which the names of the head's nodes and tensors start.
+pub fn head_output(head: Variance) -> String {
+    format!("variance_head_{head}")
+}
 
 /// A model in fewstep's format: a folder with an ONNX graph, its weights and its schedule.
 #[derive(Clone, Debug)]
@@ -57,35 +65,11 @@ impl Bundle {
         &self.manifest
     }
 
-    /// What to say when the bundle's `file` cannot be used.
-    pub(crate) fn damaged(&self, file: &str) -> String {
-        format!(
-            "{} is missing or damaged; copy or export the bundle again, or delete it if it is in the cache",
-            self.folder.join(file).display()
-        )
+    pub(crate) fn denoiser(&self) -> Component {
+        Component { folder: self.folder.clone(), role: Role::Denoiser, hash: self.manifest.weights_hash.clone() }
     }
 
-    pub(crate) fn graph_bytes(&self) -> Result<Vec<u8>> {
-        std::fs::read(self.folder.join(GRAPH)).with_context(|| self.damaged(GRAPH))
-    }
-
-    pub(crate) fn graph(&self) -> Result<ModelProto> {
-        let model = ModelProto::decode(&*self.graph_bytes()?).with_context(|| self.damaged(GRAPH))?;
-        model.graph.is_some().then_some(model).with_context(|| self.damaged(GRAPH))
-    }
-
-    pub(crate) fn weights(&self) -> Result<Weights> {
-        Weights::open(&self.folder.join(WEIGHTS)).with_context(|| self.damaged(WEIGHTS))
-    }
-
-    /// Checks the weights against the manifest's hash. Anything derived from them is cached under
-    /// that hash, so this comes before deriving it.
-    pub(crate) fn verify(&self) -> Result<()> {
-        let graph = self.graph()?.graph.unwrap_or_default();
-        let hash = self.weights()?.hash(&graph.initializer).with_context(|| self.damaged(WEIGHTS))?;
-        (hash == self.manifest.weights_hash)
-            .then_some(())
-            .context("the weights differ from the manifest's hash")
-            .with_context(|| self.damaged(WEIGHTS))
+    pub(crate) fn networks(&self) -> impl Iterator<Item = Component> {
+        self.manifest.hashes().map(|(role, hash)| Component { folder: self.folder.clone(), role, hash: hash.into() })
     }
 }

@@ -11,6 +11,8 @@ use tract_onnx::pb::{
     TensorShapeProto, TypeProto, ValueInfoProto, type_proto,
 };
 
+use tract_onnx::prelude::TVec;
+
 pub const FLOAT: i32 = DataType::Float as i32;
 pub const INT64: i32 = DataType::Int64 as i32;
 
@@ -148,10 +150,37 @@ pub fn fixed_size(dim: &Dimension) -> Option<usize> {
     }
 }
 
-/// Gives a denoiser's inputs this shape, and drops the declared shapes that may contradict it.
-pub fn fix_shapes(graph: &mut GraphProto, shape: [usize; 4]) {
-    let images = |name| value_info(name, FLOAT, shape.map(fixed));
-    graph.input = vec![images(super::SAMPLE), value_info(super::TIMESTEP, FLOAT, [fixed(shape[0])])];
-    graph.output = vec![images(super::PREDICTION)];
-    graph.value_info.clear();
+/// The names and shapes of a network's `f32` inputs and of the outputs that are wanted, for one image.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Signature {
+    pub inputs: Vec<(String, Vec<usize>)>,
+    pub outputs: Vec<(String, Vec<usize>)>,
+}
+
+impl Signature {
+    pub fn input_len(&self, index: usize) -> usize {
+        self.inputs[index].1.iter().product()
+    }
+
+    pub fn output_len(&self, index: usize) -> usize {
+        self.outputs[index].1.iter().product()
+    }
+
+    /// One image's values, from inputs that each hold a value for every image or one for all.
+    pub fn item<'a>(&self, inputs: &[&'a [f32]], image: usize) -> TVec<&'a [f32]> {
+        let part = |(index, values): (usize, &&'a [f32])| {
+            &values[image * self.input_len(index) % values.len()..][..self.input_len(index)]
+        };
+        inputs.iter().enumerate().map(part).collect()
+    }
+
+    /// Declares these shapes for a batch, and drops the declared shapes that may contradict them.
+    pub fn fix(&self, graph: &mut GraphProto, batch: usize) {
+        let declare = |(name, shape): &(String, Vec<usize>)| {
+            value_info(name, FLOAT, [batch].iter().chain(shape).copied().map(fixed))
+        };
+        graph.input = self.inputs.iter().map(declare).collect();
+        graph.output = self.outputs.iter().map(declare).collect();
+        graph.value_info.clear();
+    }
 }

@@ -1,38 +1,66 @@
-//! A bundle's weights, mapped.
+//! A network's weights, mapped.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use memmap2::Mmap;
 use tract_onnx::pb::TensorProto;
 
-use super::{WEIGHTS, files, onnx};
+use super::{files, onnx};
 
-pub struct Weights(Mmap);
+pub struct Weights {
+    file: Mmap,
+    /// Each tensor's bytes, and its shape.
+    tensors: BTreeMap<String, (Range<usize>, Vec<usize>)>,
+}
 
 impl Weights {
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        files::map(path).map(Self)
-    }
-
-    /// The values of one of the graph's external tensors.
-    pub fn values(&self, tensor: &TensorProto) -> Result<&[f32]> {
-        let (_, len) = onnx::shape(tensor)?;
-        let values = || {
-            let is_ours = tensor.data_type == onnx::FLOAT && onnx::external_field(tensor, "location")? == WEIGHTS;
-            let offset: usize = onnx::external_field(tensor, "offset").filter(|_| is_ours)?.parse().ok()?;
-            bytemuck::try_cast_slice(self.0.get(offset..)?.get(..4 * len)?).ok()
-        };
-        values().with_context(|| format!("tensor `{}` is not an aligned run of f32 within {WEIGHTS}", tensor.name))
-    }
-
-    pub(super) fn hash(&self, tensors: &[TensorProto]) -> Result<String> {
-        let mut hash = WeightsHash::default();
-        for tensor in tensors.iter().filter(|tensor| onnx::is_external(tensor)) {
-            hash.add(&tensor.name, self.values(tensor)?);
+    /// Checks that each external one of a graph's tensors lies within the file.
+    pub(super) fn open(folder: &Path, name: &str, initializers: &[TensorProto]) -> Result<Self> {
+        let (file, mut tensors) = (files::map(&folder.join(name))?, BTreeMap::new());
+        for tensor in initializers.iter().filter(|tensor| onnx::is_external(tensor)) {
+            let (shape, len) = onnx::shape(tensor)?;
+            let bytes = || {
+                let is_ours = tensor.data_type == onnx::FLOAT && onnx::external_field(tensor, "location")? == name;
+                let offset: usize = onnx::external_field(tensor, "offset").filter(|_| is_ours)?.parse().ok()?;
+                bytemuck::try_cast_slice::<u8, f32>(file.get(offset..)?.get(..4 * len)?)
+                    .ok()
+                    .map(|_| offset..offset + 4 * len)
+            };
+            let bytes = bytes()
+                .with_context(|| format!("tensor `{}` is not an aligned run of f32 within {name}", tensor.name))?;
+            tensors.insert(tensor.name.clone(), (bytes, shape));
         }
-        Ok(hash.finish())
+        Ok(Self { file, tensors })
+    }
+
+    /// A tensor's values, which are none if the graph has no such external tensor.
+    pub fn values(&self, name: &str) -> &[f32] {
+        self.tensors.get(name).map_or(&[], |(bytes, _)| bytemuck::cast_slice(&self.file[bytes.clone()]))
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.tensors.iter().map(|(name, (_, shape))| (name.as_str(), &shape[..]))
+    }
+
+    pub fn shape(&self, name: &str) -> &[usize] {
+        self.tensors.get(name).map_or(&[], |(_, shape)| shape)
+    }
+
+    /// Takes what has been read out of the process's memory. It can still be read again.
+    pub fn release(&self) {
+        files::release(&self.file, 0..self.file.len());
+    }
+
+    pub(super) fn hash(&self) -> String {
+        let mut hash = WeightsHash::default();
+        for name in self.tensors.keys() {
+            hash.add(name, self.values(name));
+            self.release();
+        }
+        hash.finish()
     }
 }
 

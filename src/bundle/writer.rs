@@ -9,10 +9,8 @@ use prost::Message;
 use tempfile::TempDir;
 use tract_onnx::pb::{ModelProto, TensorProto};
 
-use super::manifest::FORMAT_VERSION;
 use super::weights::WeightsHash;
-use super::{Bundle, GRAPH, MANIFEST, Manifest, WEIGHTS, files, onnx};
-use crate::process::ScheduleConfig;
+use super::{Bundle, CONFIG, MANIFEST, Manifest, Role, TOKENIZER, files, onnx};
 
 /// Each tensor starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -20,81 +18,131 @@ const ALIGNMENT: usize = 64;
 pub struct BundleWriter {
     destination: PathBuf,
     staging: TempDir,
+}
+
+pub struct NetworkWriter {
+    role: Role,
+    folder: PathBuf,
     weights: File,
     offset: usize,
     parameters: usize,
     hash: WeightsHash,
+    /// What to say when a write fails.
+    failure: String,
+}
+
+/// What a manifest says about a network that was written.
+pub struct Written {
+    pub hash: String,
+    pub parameters: usize,
 }
 
 impl BundleWriter {
     pub fn new(destination: &Path) -> Result<Self> {
-        let create = || -> std::io::Result<Self> {
-            std::fs::create_dir_all(files::parent(destination))?;
-            let staging = tempfile::Builder::new().prefix(files::PARTIAL).tempdir_in(files::parent(destination))?;
-            let weights = File::create(staging.path().join(WEIGHTS))?;
-            Ok(Self {
-                destination: destination.into(),
-                staging,
-                weights,
-                offset: 0,
-                parameters: 0,
-                hash: WeightsHash::default(),
-            })
-        };
-        create().with_context(|| files::cannot_write(destination))
+        Self::within(files::parent(destination), destination)
     }
 
+    /// Works in a temporary folder in `parent`, which is on the destination's file system.
+    pub fn within(parent: &Path, destination: &Path) -> Result<Self> {
+        let staging = files::partial_folder(parent).with_context(|| files::cannot_write(destination))?;
+        Ok(Self { destination: destination.into(), staging })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.staging.path()
+    }
+
+    pub fn network(&self, role: Role) -> Result<NetworkWriter> {
+        let failure = files::cannot_write(&self.destination);
+        let weights = File::create(self.folder().join(role.weights_file())).with_context(|| failure.clone())?;
+        Ok(NetworkWriter {
+            role,
+            folder: self.folder().into(),
+            weights,
+            offset: 0,
+            parameters: 0,
+            hash: WeightsHash::default(),
+            failure,
+        })
+    }
+
+    pub fn copy_file(&self, from: &Path, name: &str) -> Result<()> {
+        let mut source = File::open(from).with_context(|| format!("cannot open {}", from.display()))?;
+        let mut copied = || {
+            let mut copy = File::create(self.folder().join(name))?;
+            std::io::copy(&mut source, &mut copy).and_then(|_| copy.sync_all())
+        };
+        copied().with_context(|| files::cannot_write(&self.destination))
+    }
+
+    /// Copies those of another bundle's networks and descriptions that have not been written here.
+    pub fn copy_rest(&self, from: &Bundle) -> Result<()> {
+        let networks = from.networks().flat_map(|network| [network.role.graph_file(), network.role.weights_file()]);
+        let described =
+            [CONFIG, TOKENIZER].map(String::from).into_iter().filter(|name| from.folder().join(name).exists());
+        let mut missing = networks.chain(described).filter(|name| !self.folder().join(name).exists());
+        missing.try_for_each(|name| self.copy_file(&from.folder().join(&name), &name))
+    }
+
+    /// Writes the manifest. The bundle is still under its temporary name.
+    pub fn describe(&self, mut manifest: Manifest) -> Result<Bundle> {
+        manifest.format_version = manifest.oldest_format();
+        manifest.check()?;
+        let text = serde_json::to_string_pretty(&manifest)?;
+        files::write_whole(&self.folder().join(MANIFEST), |file| Ok(writeln!(file, "{text}")?))?;
+        Ok(Bundle { folder: self.folder().into(), manifest })
+    }
+
+    /// Gives the described bundle its name. Only an empty folder is replaced.
+    pub fn finish(mut self) -> Result<Bundle> {
+        std::fs::rename(self.folder(), &self.destination).with_context(|| files::cannot_write(&self.destination))?;
+        self.staging.disable_cleanup(true);
+        Bundle::open(&self.destination)
+    }
+
+    /// Moves the files into the bundle that is already at the destination, the manifest last.
+    pub fn update(self) -> Result<()> {
+        let moved = || -> std::io::Result<()> {
+            let mut names =
+                self.folder().read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
+            names.sort_by_key(|name| name == MANIFEST);
+            // Freeing a large file takes time, in which the bundle would be half old and half new.
+            let _old: Vec<_> = names.iter().map(|name| File::open(self.destination.join(name))).collect();
+            names.iter().try_for_each(|name| std::fs::rename(self.folder().join(name), self.destination.join(name)))?;
+            files::sync_folder(&self.destination)
+        };
+        moved().with_context(|| files::cannot_write(&self.destination))
+    }
+}
+
+impl NetworkWriter {
     /// Stores a tensor, and returns the initialiser that refers to it.
     pub fn add(&mut self, name: &str, shape: &[usize], values: &[f32]) -> Result<TensorProto> {
-        if let Some(value) = values.iter().find(|value| !value.is_finite()) {
+        if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
+            let value = values.iter().find(|value| !value.is_finite()).unwrap_or(&f32::NAN);
             bail!(
                 "tensor `{name}` holds {value}; the weights are damaged or their training diverged, so use another checkpoint"
             );
         }
-        let tensor = onnx::external_tensor(name, shape, WEIGHTS, self.offset);
+        let tensor = onnx::external_tensor(name, shape, &self.role.weights_file(), self.offset);
         let bytes: &[u8] = bytemuck::cast_slice(values);
         let padding = &[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()];
-        let written = self.weights.write_all(bytes).and_then(|()| self.weights.write_all(padding));
-        written.with_context(|| files::cannot_write(&self.destination))?;
+        self.weights
+            .write_all(bytes)
+            .and_then(|()| self.weights.write_all(padding))
+            .with_context(|| self.failure.clone())?;
         self.offset += bytes.len() + padding.len();
         self.parameters += values.len();
         self.hash.add(name, values);
         Ok(tensor)
     }
 
-    /// Writes the graph and the manifest. The bundle is still under its temporary name.
-    pub fn describe(
-        &self,
-        model: &ModelProto,
-        name: &str,
-        sample_shape: [usize; 3],
-        size_multiple: Option<usize>,
-        schedule: ScheduleConfig,
-    ) -> Result<Bundle> {
-        let manifest = Manifest {
-            format_version: FORMAT_VERSION,
-            name: name.into(),
-            sample_shape,
-            size_multiple,
-            parameters: self.parameters,
-            weights_hash: self.hash.finish(),
-            schedule,
-        };
-        manifest.check()?;
-        self.weights.sync_all().with_context(|| files::cannot_write(&self.destination))?;
-        let folder = self.staging.path();
-        files::write_whole(&folder.join(GRAPH), |file| Ok(file.write_all(&model.encode_to_vec())?))?;
-        files::write_whole(&folder.join(MANIFEST), |file| {
-            Ok(writeln!(file, "{}", serde_json::to_string_pretty(&manifest)?)?)
+    /// Writes the graph whose tensors these are.
+    pub fn finish(self, model: &ModelProto) -> Result<Written> {
+        self.weights.sync_all().with_context(|| self.failure.clone())?;
+        files::write_whole(&self.folder.join(self.role.graph_file()), |file| {
+            Ok(file.write_all(&model.encode_to_vec())?)
         })?;
-        Ok(Bundle { folder: folder.into(), manifest })
-    }
-
-    /// Gives the described bundle its name. Only an empty folder is replaced.
-    pub fn finish(mut self) -> Result<Bundle> {
-        std::fs::rename(self.staging.path(), &self.destination)
-            .with_context(|| files::cannot_write(&self.destination))?;
-        self.staging.disable_cleanup(true);
-        Bundle::open(&self.destination)
+        Ok(Written { hash: self.hash.finish(), parameters: self.parameters })
     }
 }

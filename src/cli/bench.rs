@@ -50,7 +50,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     let (name, image_len, last) =
         (model.manifest().name.clone(), model.shape().iter().product::<usize>(), model.schedule().len() - 1);
     let batch = arguments.batch_count as usize;
-    let network = model.network(batch)?;
+    let network = model.network(batch, None)?;
     let mut samples = vec![0.0; batch * image_len];
     Generator::new(0).fill(&mut samples);
     let (mut predictions, chunk) = (samples.clone(), network.batch_size() * image_len);
@@ -62,12 +62,12 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
             network.take_costs();
         }
         // The timestep changes as it does in sampling, so that its embedding is timed too.
-        let timestep = last as f32 * if run % 2 == 0 { 0.75 } else { 0.25 };
+        let timestep = last as f32 * (1 + run % 3) as f32 / 4.0;
         let start = Instant::now();
         samples
             .chunks(chunk)
             .zip(predictions.chunks_mut(chunk))
-            .try_for_each(|(samples, out)| network.predict(samples, timestep, out))?;
+            .try_for_each(|(samples, out)| network.run(&[samples, &[timestep]], &mut [out]))?;
         times.push(1e3 * start.elapsed().as_secs_f64() / batch as f64);
     }
     times.sort_by(f64::total_cmp);

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::terminal;
 use crate::backend::{cpu, ort};
 use crate::bundle::Bundle;
-use crate::export::Source;
+use crate::export::{Source, diffusers};
 use crate::{InstructionSet, Precision, Progress, ScheduleOptions};
 
 #[derive(clap::Args)]
@@ -29,6 +29,9 @@ pub struct Arguments {
     #[arg(long, value_name = "COUNT", num_args = 0..=1, default_missing_value = "1", group = "packing",
           value_parser = clap::value_parser!(u32).range(1..))]
     pack_tensorrt: Option<u32>,
+    /// Write a diffusers folder, not a bundle
+    #[arg(long, conflicts_with = "packing")]
+    diffusers: bool,
     /// The precisions to pack
     #[arg(long, value_name = "NAMES", default_value = "auto", value_delimiter = ',', requires = "packing")]
     precision: Vec<Precision>,
@@ -37,13 +40,20 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
+    if arguments.diffusers {
+        let bundle = Source::find(&arguments.model)?.bundle(progress)?;
+        diffusers::write(&bundle, &arguments.schedule.apply(&bundle.manifest().schedule)?, &arguments.output)?;
+        return terminal::print(arguments.output.display());
+    }
     let sets =
         arguments.pack.map_or(Vec::new(), |sets| if sets.is_empty() { vec![InstructionSet::best()] } else { sets });
     let pack = |bundle: &Bundle| {
+        let (network, signature) =
+            (bundle.denoiser(), bundle.manifest().signature(bundle.manifest().sample_shape, None));
         for &precision in &arguments.precision {
-            sets.iter().try_for_each(|&set| cpu::pack_into_bundle(bundle, set, precision, progress))?;
+            sets.iter().try_for_each(|&set| cpu::pack_into_bundle(&network, &signature, (set, precision), progress))?;
             if let Some(count) = arguments.pack_tensorrt {
-                ort::pack_tensorrt(bundle, count as usize, precision, progress)?;
+                ort::pack_tensorrt(&network, &signature, count as usize, precision, progress)?;
             }
         }
         Ok(())

@@ -11,9 +11,9 @@ use ndarray_npy::{WriteNpyError, WriteNpyExt};
 use super::output::{Destination, Format};
 use super::{ModelArguments, terminal};
 use crate::error::require;
-use crate::pipeline::photo;
 use crate::pipeline::picture::{self, Grid};
-use crate::sampler::Choices;
+use crate::pipeline::{Recipe, photo};
+
 use crate::{Backend, Model, Progress, Request, Sampler, ScheduleOptions, Spacing, Variance};
 
 /// With no output named, a model whose images are this small shows a grid of them, enlarged.
@@ -104,7 +104,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     let each_file = if matches!(destination, Destination::Pattern { .. }) { 1 } else { request.count };
     let recipe = model.resolve(&request, each_file > 1)?;
     let steps = recipe.plan.levels.len();
-    let settings = settings(&mut model, &request, recipe.choices, arguments.model.device.backend)?;
+    let settings = settings(&mut model, &request, &recipe, arguments.model.device.backend)?;
 
     let start = Instant::now();
     let save = |first: usize, contents: &dyn Fn(&mut dyn Write) -> Result<()>| {
@@ -188,8 +188,8 @@ fn write_npy(images: ArrayView4<f32>, file: &mut dyn Write) -> Result<()> {
 }
 
 /// All that decides the images besides the step count and the seed, as `Name: value` pairs.
-fn settings(model: &mut Model, request: &Request, choices: Choices, backend: Backend) -> Result<String> {
-    let precision = model.network(request.count)?.precision();
+fn settings(model: &mut Model, request: &Request, recipe: &Recipe, backend: Backend) -> Result<String> {
+    let (choices, precision) = (recipe.choices, model.network(request.count, recipe.head())?.precision());
     let (manifest, [_, height, width]) = (model.manifest(), model.shape());
     let mut pairs = vec![format!("Sampler: {}", choices.sampler)];
     pairs.extend(choices.spacing.map(|spacing| format!("Spacing: {spacing}")));

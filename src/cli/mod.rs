@@ -2,6 +2,7 @@
 
 mod bench;
 mod export;
+mod finetune;
 mod generate;
 mod info;
 mod output;
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use crate::{DEFAULT_MODEL, DeviceOptions, InvalidRequest, LoadOptions, Model, Progress, ScheduleOptions};
+use crate::{DEFAULT_MODEL, DeviceOptions, Interrupted, InvalidRequest, LoadOptions, Model, Progress, ScheduleOptions};
 
 /// Makes images with diffusion models on small offline machines.
 #[derive(Parser)]
@@ -33,6 +34,8 @@ enum Command {
     Export(export::Arguments),
     /// Fit a solver to a model, so that it needs half the evaluations
     Tune(tune::Arguments),
+    /// Train a model on your own pictures
+    Finetune(finetune::Arguments),
     /// Time one evaluation of a model, and list its layers by cost
     Bench(bench::Arguments),
     /// Show a model, this machine's back ends and the caches
@@ -52,27 +55,32 @@ struct ModelArguments {
     /// Height in pixels [default: the model's own]
     #[arg(short = 'H', long, value_name = "PX")]
     height: Option<usize>,
+    /// A LoRA adapter to merge into the model
+    #[arg(long, value_name = "FILE")]
+    lora: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceOptions,
 }
 
 impl ModelArguments {
+    fn options(&self, schedule: ScheduleOptions, progress: &Progress) -> LoadOptions {
+        let Self { width, height, lora, device, .. } = self;
+        LoadOptions {
+            width: *width,
+            height: *height,
+            lora: lora.clone(),
+            device: device.clone(),
+            schedule,
+            progress: progress.clone(),
+        }
+    }
+
     fn load(&self, schedule: ScheduleOptions, progress: &Progress) -> Result<Model> {
-        let Self { model, width, height, device } = self;
-        Model::load(
-            model,
-            LoadOptions {
-                width: *width,
-                height: *height,
-                device: device.clone(),
-                schedule,
-                progress: progress.clone(),
-            },
-        )
+        Model::load(&self.model, self.options(schedule, progress))
     }
 }
 
-/// Runs the command line. The exit code is 2 for a wrong call and 1 for a failure.
+/// Runs the command line. The exit code is 2 for a wrong call, 130 for an interruption and 1 for a failure.
 pub fn run() -> ExitCode {
     let command = Arguments::parse().command;
     let progress = terminal::progress();
@@ -80,6 +88,7 @@ pub fn run() -> ExitCode {
         Command::Generate(arguments) => generate::run(arguments, &progress),
         Command::Export(arguments) => export::run(arguments, &progress),
         Command::Tune(arguments) => tune::run(arguments, &progress),
+        Command::Finetune(arguments) => finetune::run(arguments, &progress),
         Command::Bench(arguments) => bench::run(arguments, &progress),
         Command::Info(arguments) => info::run(arguments),
     };
@@ -88,5 +97,11 @@ pub fn run() -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     // There is nowhere left to report a failure to write this.
     let _ = writeln!(std::io::stderr(), "error: {error:#}");
-    ExitCode::from(if error.is::<InvalidRequest>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<InvalidRequest>() {
+        2
+    } else if error.is::<Interrupted>() {
+        130
+    } else {
+        1
+    })
 }

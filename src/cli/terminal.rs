@@ -17,18 +17,19 @@ pub fn progress() -> Progress {
             Event::Advanced { done, total, .. } if done >= total => *shown = None,
             Event::Advanced { stage, done, total } => {
                 shown.take_if(|(current, _)| *current != stage);
-                shown.get_or_insert_with(|| (stage, bar(stage, total))).1.set_position(done);
+                shown.get_or_insert_with(|| (stage, bar(stage, done, total))).1.set_position(done);
             }
+            Event::Loss(loss) => shown.iter().for_each(|(_, bar)| bar.set_message(format!("{loss:.4}"))),
             Event::Note(text) => {
                 // A note that cannot be shown is no reason to stop.
-                let say = || _ = writeln!(std::io::stderr(), "{text}");
+                let say = || _ = writeln!(std::io::stderr(), "{}", plain(text));
                 shown.as_ref().map_or_else(say, |(_, bar)| bar.suspend(say));
             }
         }
     })
 }
 
-fn bar(stage: Stage, total: u64) -> ProgressBar {
+fn bar(stage: Stage, done: u64, total: u64) -> ProgressBar {
     const BYTES: &str = "{decimal_bytes}/{decimal_total_bytes}";
     const EVALUATIONS: &str = "{pos}/{len} evaluations";
     let (label, amount) = match stage {
@@ -38,8 +39,12 @@ fn bar(stage: Stage, total: u64) -> ProgressBar {
         Stage::Sample => ("sampling", EVALUATIONS),
         Stage::Solve => ("solving trajectories", EVALUATIONS),
         Stage::Fit => ("fitting", EVALUATIONS),
+        Stage::Read => ("reading pictures", "{pos}/{len}"),
+        Stage::Train => ("training", "{pos}/{len} steps, loss {msg}"),
     };
-    let bar = ProgressBar::new(total).with_finish(ProgressFinish::AndClear);
+    let bar = ProgressBar::new(total).with_position(done).with_finish(ProgressFinish::AndClear);
+    // A resumed run has not done its earlier steps in no time.
+    bar.reset_eta();
     // Where no bar is drawn, the slow stages still show in a log.
     if bar.is_hidden() && stage != Stage::Sample {
         let _ = writeln!(std::io::stderr(), "{label}");

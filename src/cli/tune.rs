@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{ModelArguments, terminal};
 use crate::tune::{self, Effort};
-use crate::{Progress, ScheduleOptions, Variance};
+use crate::{InvalidRequest, Progress, ScheduleOptions, Variance};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("work").required(true).multiple(true))]
@@ -39,6 +39,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
+    if let Some(head) = arguments.variance.filter(|&variance| variance != Variance::Analytic) {
+        return Err(InvalidRequest(format!(
+            "--variance {head} is trained, not estimated; use `fewstep finetune --variance {head}`"
+        ))
+        .into());
+    }
     let mut model = arguments.model.load(arguments.schedule, progress)?;
     if let Some(steps) = arguments.steps {
         let outcome = tune::fit_solver(

@@ -1,34 +1,41 @@
 //! Builds an ONNX graph node by node, streaming its weights into a bundle.
 
 use anyhow::Result;
-use tract_onnx::pb::{GraphProto, ModelProto, TensorProto};
+use tract_onnx::pb::tensor_shape_proto::Dimension;
+use tract_onnx::pb::{GraphProto, ModelProto, TensorProto, ValueInfoProto};
 
 use super::tensors::Tensors;
 use crate::bundle::onnx::{self, Attribute};
-use crate::bundle::{BundleWriter, PREDICTION, SAMPLE, TIMESTEP};
+use crate::bundle::{NetworkWriter, Written, cache};
 use crate::{Progress, Stage};
 
 /// The name of a value in the graph.
 pub type Value = String;
 
 pub struct Builder<'a> {
+    /// The graph, and the model that it goes back into.
     graph: GraphProto,
+    model: ModelProto,
     tensors: Tensors<'a>,
-    writer: &'a mut BundleWriter,
+    writer: NetworkWriter,
     progress: &'a Progress,
     /// The layer being built, which names its nodes.
     scope: String,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(tensors: Tensors<'a>, writer: &'a mut BundleWriter, progress: &'a Progress) -> Self {
-        Self {
-            graph: GraphProto { name: "denoiser".into(), ..Default::default() },
+    pub fn new(tensors: Tensors<'a>, writer: NetworkWriter, progress: &'a Progress) -> Self {
+        Self::extend(
+            onnx::model(GraphProto { name: "network".into(), ..Default::default() }),
             tensors,
             writer,
             progress,
-            scope: String::new(),
-        }
+        )
+    }
+
+    /// Adds to a model whose weights `writer` already has.
+    pub fn extend(mut model: ModelProto, tensors: Tensors<'a>, writer: NetworkWriter, progress: &'a Progress) -> Self {
+        Self { graph: model.graph.take().unwrap_or_default(), model, tensors, writer, progress, scope: String::new() }
     }
 
     pub fn enter(&mut self, layer: &str) {
@@ -68,16 +75,12 @@ impl<'a> Builder<'a> {
 
     /// Equal constants share one initialiser, which keeps the graph small.
     fn constant(&mut self, mut tensor: TensorProto) -> Value {
-        let is_same = |known: &&TensorProto| {
-            !onnx::is_external(known)
-                && (known.data_type, &known.dims, &known.raw_data) == (tensor.data_type, &tensor.dims, &tensor.raw_data)
-        };
-        if let Some(known) = self.graph.initializer.iter().find(is_same) {
-            return known.name.clone();
+        let key = cache::key(&[format!("{} {:?}", tensor.data_type, tensor.dims).as_bytes(), &tensor.raw_data]);
+        let name = format!("constant_{}", &key[..12]);
+        if self.graph.initializer.iter().all(|known| known.name != name) {
+            tensor.name = name.clone();
+            self.graph.initializer.push(tensor);
         }
-        let name = format!("constant_{}", self.graph.initializer.len());
-        tensor.name = name.clone();
-        self.graph.initializer.push(tensor);
         name
     }
 
@@ -102,19 +105,32 @@ impl<'a> Builder<'a> {
         self.op("Transpose", &[input], &[("perm", Attribute::Ints(order))])
     }
 
-    /// The model whose prediction is `output`, for images of any batch size, height and width.
-    pub fn finish(mut self, output: &str, channels: usize) -> Result<ModelProto> {
-        self.tensors.check_all_read()?;
-        let images = |name| {
-            onnx::value_info(
-                name,
-                onnx::FLOAT,
-                [onnx::free("batch"), onnx::fixed(channels), onnx::free("height"), onnx::free("width")],
-            )
-        };
-        self.graph.node.push(onnx::node("Identity", &[output], PREDICTION, &[]));
-        self.graph.input = vec![images(SAMPLE), onnx::value_info(TIMESTEP, onnx::FLOAT, [onnx::free("batch")])];
-        self.graph.output = vec![images(PREDICTION)];
-        Ok(onnx::model(self.graph))
+    /// Declares an input. Its batch size is free.
+    pub fn input(&mut self, name: &str, dims: &[Dimension]) {
+        self.graph.input.push(declare(name, dims));
     }
+
+    pub fn output(&mut self, name: &str, value: &str, dims: &[Dimension]) {
+        self.graph.node.push(onnx::node("Identity", &[value], name, &[]));
+        self.graph.output.push(declare(name, dims));
+    }
+
+    pub fn output_like_the_first(&mut self, name: &str, value: &str) {
+        self.graph.node.push(onnx::node("Identity", &[value], name, &[]));
+        self.graph.output.push(ValueInfoProto { name: name.into(), ..self.graph.output[0].clone() });
+    }
+
+    pub fn finish(self) -> Result<Written> {
+        self.tensors.check_all_read()?;
+        self.writer.finish(&ModelProto { graph: Some(self.graph), ..self.model })
+    }
+}
+
+fn declare(name: &str, dims: &[Dimension]) -> ValueInfoProto {
+    onnx::value_info(name, onnx::FLOAT, [onnx::free("batch")].into_iter().chain(dims.iter().cloned()))
+}
+
+/// The dimensions of an image of any size, whose names start with `prefix`.
+pub fn image_dims(channels: usize, prefix: &str) -> [Dimension; 3] {
+    [onnx::fixed(channels), onnx::free(&format!("{prefix}height")), onnx::free(&format!("{prefix}width"))]
 }

@@ -10,14 +10,14 @@ use tract_onnx::pb::tensor_proto::DataType;
 use tract_onnx::pb::{GraphProto, ModelProto, TensorProto};
 
 use crate::bundle::onnx::{self, Attribute};
-use crate::bundle::{BundleWriter, PREDICTION, SAMPLE, TIMESTEP, files};
+use crate::bundle::{NetworkWriter, PREDICTION, SAMPLE, TIMESTEP, Written, files};
 use crate::{Progress, Stage};
 
 /// Smaller tensors may be scales or bounds that shape inference must read, and stay in the graph.
 const SMALLEST_WEIGHT: usize = 16;
 
 /// The graph with a bundle's inputs, output and weights, and the shape of its images.
-pub fn import(path: &Path, writer: &mut BundleWriter, progress: &Progress) -> Result<(ModelProto, [usize; 3])> {
+pub fn import(path: &Path, mut writer: NetworkWriter, progress: &Progress) -> Result<(Written, [usize; 3])> {
     let model = ModelProto::decode(&*files::map(path)?).ok().filter(|model| model.graph.is_some());
     let mut model = model.with_context(|| {
         format!("{} is cut short or is not an ONNX model; fetch or export it again", path.display())
@@ -25,10 +25,10 @@ pub fn import(path: &Path, writer: &mut BundleWriter, progress: &Progress) -> Re
     let graph = model.graph.get_or_insert_default();
     let mut converted = || {
         let shape = adapt_interface(graph, progress)?;
-        move_weights(graph, files::parent(path), writer, progress).map(|()| shape)
+        move_weights(graph, files::parent(path), &mut writer, progress).map(|()| shape)
     };
     let shape = converted().with_context(|| format!("cannot use {}", path.display()))?;
-    Ok((model, shape))
+    Ok((writer.finish(&model)?, shape))
 }
 
 /// Reads the inputs' order, types and ranks from the graph, and converts a bundle's to them.
@@ -98,7 +98,7 @@ fn rename(graph: &mut GraphProto, names: &HashMap<String, String>) {
 }
 
 /// Moves the weights to the bundle's file, and every other tensor into the graph.
-fn move_weights(graph: &mut GraphProto, folder: &Path, writer: &mut BundleWriter, progress: &Progress) -> Result<()> {
+fn move_weights(graph: &mut GraphProto, folder: &Path, writer: &mut NetworkWriter, progress: &Progress) -> Result<()> {
     graph.node.retain_mut(|node| {
         let value =
             node.attribute.first_mut().filter(|_| node.op_type == "Constant").and_then(|attribute| attribute.t.take());

@@ -11,12 +11,9 @@ use super::tensors::Tensors;
 use super::{import, unet};
 use crate::Progress;
 use crate::bundle::tables::Tables;
-use crate::bundle::{Bundle, BundleWriter, MANIFEST, cache, files};
+use crate::bundle::{Bundle, BundleWriter, CONFIG, MANIFEST, Manifest, Role, cache, files};
 use crate::error::require;
 use crate::process::{BetaSchedule, Prediction, ScheduleConfig};
-
-/// Raise this when the exporter writes something else, so that cached bundles are made again.
-const EXPORTER_REVISION: u8 = 1;
 
 /// Changes to the schedule that a model comes with. A bare ONNX file comes with DDPM's.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -48,6 +45,10 @@ impl ScheduleOptions {
         if let Some(curve) = self.beta_schedule {
             (schedule.beta_schedule, schedule.trained_betas) = (curve, None);
         }
+        require!(
+            schedule.blur.is_none() || self.beta_schedule.is_none() && self.beta_start.or(self.beta_end).is_none(),
+            "blurring diffusion has its own noise levels, so --beta-schedule, --beta-start and --beta-end do not apply"
+        );
         let has_ends = schedule.trained_betas.is_none() && schedule.beta_schedule != BetaSchedule::Cosine;
         require!(
             has_ends || self.beta_start.or(self.beta_end).is_none(),
@@ -124,26 +125,13 @@ impl Source {
             let metadata = file.metadata()?;
             identity += &format!("\0{:?} {} {:?}", file.canonicalize()?, metadata.len(), metadata.modified()?);
         }
-        let key = cache::key(&[&[EXPORTER_REVISION], identity.as_bytes()]);
-        let label: String = self
-            .name()
-            .chars()
-            .take(48)
-            .map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '-' })
-            .collect();
-        Ok(cache::folder()?.join(cache::BUNDLES).join(format!("{label}-{key}")))
+        cache::bundle_folder(&self.name(), &[&[super::REVISION], identity.as_bytes()])
     }
 
     /// This model's bundle, exported to the cache on first use.
     pub fn bundle(&self, progress: &Progress) -> Result<Bundle> {
         let folder = self.bundle_folder()?;
-        if !folder.exists() {
-            let _lock = cache::lock(files::parent(&folder))?;
-            if !folder.exists() {
-                return self.export(&folder, &ScheduleOptions::default(), progress, |_| Ok(()));
-            }
-        }
-        Bundle::open(&folder)
+        cache::bundle(&folder, || self.export(&folder, &ScheduleOptions::default(), progress, |_| Ok(())))
     }
 
     /// Writes this model as a bundle. `complete` can add to it before it takes its name.
@@ -154,58 +142,51 @@ impl Source {
         progress: &Progress,
         complete: impl FnOnce(&Bundle) -> Result<()>,
     ) -> Result<Bundle> {
-        let is_free = destination.read_dir().map_or(!destination.exists(), |mut entries| entries.next().is_none());
-        require!(is_free, "{} already exists; choose another --output, or delete it first", destination.display());
-        let mut writer = BundleWriter::new(destination)?;
-        let (model, sample_shape, size_multiple, schedule) = match self {
+        files::require_free(destination)?;
+        let writer = BundleWriter::new(destination)?;
+        let mut manifest = match self {
             Self::Onnx(path) => {
-                let (model, sample_shape) = import::import(path, &mut writer, progress)?;
-                (model, sample_shape, None, ScheduleConfig::default())
+                let (written, shape) = import::import(path, writer.network(Role::Denoiser)?, progress)?;
+                Manifest::new("", shape, None, written, ScheduleConfig::default())
             }
-            Self::Diffusers(folder) => convert(&Checkpoint::in_folder(folder)?, &mut writer, progress)?,
+            Self::Diffusers(folder) => convert(&Checkpoint::in_folder(folder)?, &writer, progress)?,
             Self::Hub(id) => match self.bundle_folder().and_then(|folder| Bundle::open(&folder)) {
-                Ok(cached) => copy(&cached, &mut writer)?,
-                Err(_) => convert(&Checkpoint::on_hub(id, progress)?, &mut writer, progress)?,
+                Ok(cached) => copy(&cached, &writer)?,
+                Err(_) => convert(&Checkpoint::on_hub(id, progress)?, &writer, progress)?,
             },
-            Self::Bundle(bundle) => copy(bundle, &mut writer)?,
+            Self::Bundle(bundle) => copy(bundle, &writer)?,
         };
-        let staged = writer.describe(&model, &self.name(), sample_shape, size_multiple, options.apply(&schedule)?);
-        let staged = staged.with_context(|| format!("cannot export {}", self.name()))?;
+        (manifest.name, manifest.schedule) = (self.name(), options.apply(&manifest.schedule)?);
+        let staged = writer.describe(manifest).with_context(|| format!("cannot export {}", self.name()))?;
         // What `tune` has learnt about these weights goes with them.
         let origin = if let Self::Bundle(bundle) = self { bundle } else { &staged };
         if !cache::holds(destination) {
-            Tables::new(origin, sample_shape, &schedule).copy_to(staged.folder())?;
+            Tables::new(origin, origin.manifest().sample_shape, &origin.manifest().schedule)
+                .copy_to(staged.folder())?;
         }
         complete(&staged)?;
         writer.finish()
     }
 }
 
-/// A graph, its images' shape, what their sides must be a multiple of, and its schedule.
-type Exported = (tract_onnx::pb::ModelProto, [usize; 3], Option<usize>, ScheduleConfig);
-
-fn convert(checkpoint: &Checkpoint, writer: &mut BundleWriter, progress: &Progress) -> Result<Exported> {
+fn convert(checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Progress) -> Result<Manifest> {
     let config = UNetConfig::read(&checkpoint.config)?;
     let schedule = checkpoint.schedule.as_deref().map(config::read_schedule).transpose()?;
     let bytes = files::map(&checkpoint.weights)?;
-    let model = unet::build(Builder::new(Tensors::new(&checkpoint.weights, &bytes)?, writer, progress), &config)?;
+    let builder = Builder::new(Tensors::new(&checkpoint.weights, &bytes)?, writer.network(Role::Denoiser)?, progress);
+    let written = unet::build(builder, &config)?;
+    writer.copy_file(&checkpoint.config, CONFIG)?;
     if schedule.is_none() {
         progress.note(
             "the model has no scheduler_config.json, so it gets DDPM's schedule; the schedule options change that",
         );
     }
-    Ok((model, config.sample_shape(), Some(config.size_multiple()), schedule.unwrap_or_default()))
+    Ok(Manifest::new("", config.sample_shape(), Some(config.size_multiple()), written, schedule.unwrap_or_default()))
 }
 
-fn copy(bundle: &Bundle, writer: &mut BundleWriter) -> Result<Exported> {
-    bundle.verify()?;
-    let (mut model, weights, manifest) = (bundle.graph()?, bundle.weights()?, bundle.manifest());
-    for tensor in model.graph.iter_mut().flat_map(|graph| &mut graph.initializer) {
-        if crate::bundle::onnx::is_external(tensor) {
-            *tensor = writer.add(&tensor.name, &crate::bundle::onnx::shape(tensor)?.0, weights.values(tensor)?)?;
-        }
-    }
-    Ok((model, manifest.sample_shape, manifest.size_multiple, manifest.schedule.clone()))
+fn copy(bundle: &Bundle, writer: &BundleWriter) -> Result<Manifest> {
+    bundle.networks().try_for_each(|network| network.verified_weights().map(drop))?;
+    writer.copy_rest(bundle).map(|()| bundle.manifest().clone())
 }
 
 /// Whether `text` is `owner/name` in the letters that the hub allows.

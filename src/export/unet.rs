@@ -1,16 +1,15 @@
 //! diffusers' `UNet2DModel`.
 
 use anyhow::{Context, Result, ensure};
-use tract_onnx::pb::ModelProto;
 
-use super::builder::{Builder, Value};
+use super::builder::{Builder, Value, image_dims};
 use super::config::{DownBlock, Resampler, TimeEmbedding, TimeShift, UNetConfig, UpBlock};
 use super::layers::Map;
 use crate::bundle::onnx::Attribute::Int;
 use crate::bundle::onnx::INT64;
-use crate::bundle::{SAMPLE, TIMESTEP};
+use crate::bundle::{PREDICTION, SAMPLE, TIMESTEP, Written};
 
-pub fn build(mut builder: Builder, config: &UNetConfig) -> Result<ModelProto> {
+pub fn build(mut builder: Builder, config: &UNetConfig) -> Result<Written> {
     let time_channels = config.time_embedding_dim.unwrap_or(4 * config.block_out_channels[0]);
     let (features, count) = time_features(&mut builder, config)?;
     let time = builder.linear("time_embedding.linear_1", &features, count, time_channels)?;
@@ -18,7 +17,10 @@ pub fn build(mut builder: Builder, config: &UNetConfig) -> Result<ModelProto> {
     let time = builder.linear("time_embedding.linear_2", &time, time_channels, time_channels)?;
     let time = builder.silu(&time);
     let output = UNet { builder: &mut builder, config, time, time_channels }.forward()?;
-    builder.finish(&output, config.in_channels)
+    builder.input(SAMPLE, &image_dims(config.in_channels, ""));
+    builder.input(TIMESTEP, &[]);
+    builder.output(PREDICTION, &output, &image_dims(config.in_channels, ""));
+    builder.finish()
 }
 
 /// The timestep as a `[batch, count]` value, and that count.

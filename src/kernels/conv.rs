@@ -1,4 +1,4 @@
-//! Convolution: its shape, the choice of algorithm, its packed filters and its split over threads.
+//! Convolution: its shape, and its split over threads.
 //!
 //! The output is cut into blocks. Each block is *prepared* (its input is activated, transformed and
 //! encoded as rows) and then *multiplied* by one panel of filters after another.
@@ -12,109 +12,11 @@ use super::buffer::{Disjoint, padded};
 use super::direct::Direct;
 use super::engine::{Engine, dispatch};
 use super::epilogue::{Epilogue, Output};
-use super::layout::Layout;
+use super::filters::{Algorithm, Filters};
 use super::norm::MOMENT_ROWS;
 use super::pool::Pool;
 use super::prologue::Input;
-use super::winograd::{self, Winograd};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Algorithm {
-    Direct,
-    /// F(2x2, 3x3): 4/9 of the multiplies, 16/9 of the weights.
-    Winograd2,
-    /// F(4x4, 3x3): a quarter of the multiplies, four times the weights.
-    Winograd4,
-}
-
-impl Algorithm {
-    /// Winograd trades multiplies for weights, which pays only while each weight that comes from
-    /// memory serves enough tiles.
-    pub fn choose(kernel: [usize; 2], stride: [usize; 2], size: [usize; 2]) -> Self {
-        const FEWEST_TILES: usize = 12;
-        let tiles = |side: usize| size[0].div_ceil(side) * size[1].div_ceil(side);
-        match (kernel, stride) {
-            ([3, 3], [1, 1]) if tiles(4) >= FEWEST_TILES => Self::Winograd4,
-            ([3, 3], [1, 1]) if tiles(2) >= FEWEST_TILES => Self::Winograd2,
-            _ => Self::Direct,
-        }
-    }
-}
-
-/// A bank of filters, and how it is multiplied.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Filters {
-    /// The channel count of each source that is joined into the input.
-    pub inputs: Vec<usize>,
-    pub outputs: usize,
-    pub kernel: [usize; 2],
-    /// Whether the weights are `[inputs][outputs]`, not `[outputs][inputs][height][width]`.
-    pub transposed: bool,
-    pub algorithm: Algorithm,
-}
-
-impl Filters {
-    /// Input channels, with their padding.
-    pub fn depth(&self) -> usize {
-        self.inputs.iter().copied().map(padded).sum()
-    }
-
-    /// The number of weights.
-    pub fn count(&self) -> usize {
-        self.inputs.iter().sum::<usize>() * self.outputs * self.kernel[0] * self.kernel[1]
-    }
-
-    pub fn panels(&self, layout: Layout) -> usize {
-        padded(self.outputs).div_ceil(layout.panel)
-    }
-
-    /// Matrix products for each panel: the kernel's taps, or a Winograd tile's positions.
-    fn products(&self) -> usize {
-        match self.algorithm {
-            Algorithm::Direct => self.kernel[0] * self.kernel[1],
-            Algorithm::Winograd2 => 16,
-            Algorithm::Winograd4 => 36,
-        }
-    }
-
-    /// Words that one panel of output channels packs to.
-    pub fn panel_len(&self, layout: Layout) -> usize {
-        self.products() * layout.panel_len(self.depth())
-    }
-
-    /// Packs one panel of `weights` into `packed`, in the order that it is multiplied in.
-    pub fn pack_panel(&self, layout: Layout, weights: &[f32], panel: usize, packed: &mut [f32]) {
-        assert!(weights.len() == self.count() && packed.len() == self.panel_len(layout));
-        let (depth, taps) = (self.depth(), self.kernel[0] * self.kernel[1]);
-        let inputs: usize = self.inputs.iter().sum();
-        let (output_stride, input_stride) = if self.transposed { (1, self.outputs) } else { (inputs * taps, taps) };
-        let mut filter = vec![0.0; taps * depth];
-        let mut column = vec![0.0; depth];
-        let mut row = vec![0.0; layout.encoding.row_stride(depth)];
-        packed.fill(0.0);
-        for output in panel * layout.panel..self.outputs.min((panel + 1) * layout.panel) {
-            let (mut from, mut start) = (output * output_stride, 0);
-            for &channels in &self.inputs {
-                for channel in start..start + channels {
-                    for tap in 0..taps {
-                        filter[tap * depth + channel] = weights[from + tap];
-                    }
-                    from += input_stride;
-                }
-                start += padded(channels);
-            }
-            for (product, to) in packed.chunks_exact_mut(layout.panel_len(depth)).enumerate() {
-                match self.algorithm {
-                    Algorithm::Direct => column.copy_from_slice(&filter[product * depth..][..depth]),
-                    Algorithm::Winograd2 => winograd::transform_filter::<4>(&filter, product, &mut column),
-                    Algorithm::Winograd4 => winograd::transform_filter::<6>(&filter, product, &mut column),
-                }
-                layout.encoding.encode(&column, &mut row);
-                layout.set_column(to, output % layout.panel, &row, depth);
-            }
-        }
-    }
-}
+use super::winograd::Winograd;
 
 /// One convolution layer. A linear layer is a 1x1 convolution with a pixel for each token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -224,7 +126,7 @@ impl Conv {
         input.check();
         assert!(input.sources.iter().map(|source| source.channels).eq(filters.inputs.iter().copied()));
         assert!(filters.algorithm == Algorithm::Direct || (filters.kernel, self.stride) == ([3, 3], [1, 1]));
-        assert_eq!(weights.len(), filters.panels(layout) * filters.panel_len(layout));
+        assert_eq!(weights.len(), filters.packed_len(layout));
         assert!(scratch.len() >= self.scratch_len(engine, pool.threads()));
         let blocking = self.blocking(engine);
         let epilogue =

@@ -86,6 +86,15 @@ impl Engine {
         instructions.is_available().then_some(Self { instructions, layout, cache_bytes })
     }
 
+    /// The fastest engine that can pack weights in `layout`, which may be another CPU's.
+    pub fn for_packing(layout: Layout) -> Self {
+        let half = layout.encoding.is_scaled();
+        let native = InstructionSet::available().into_iter().rev().find(|set| set.layout(half) == Some(layout));
+        let portable = (InstructionSet::Portable, Layout { encoding: Encoding::F32, panel: 8 });
+        let (instructions, layout) = native.map_or(portable, |set| (set, layout));
+        Self { instructions, layout, cache_bytes: 0 }
+    }
+
     pub fn instructions(self) -> InstructionSet {
         self.instructions
     }

@@ -1,4 +1,4 @@
-//! The one matrix product, under every convolution and attention.
+//! The matrix products under every convolution and attention.
 
 use super::arithmetic::{Arithmetic, LHS_WORDS};
 use super::vector::Vector;
@@ -97,6 +97,55 @@ impl Product {
                     if $row < height && $row < count {
                         let out = out.add($row * self.out_stride);
                         store::<A>(sums[$row], rows[$row].add(words), column_scales, out, accumulate);
+                    }
+                )*};
+            }
+            store_rows!(0 1 2 3 4 5 6 7);
+        }
+    }
+}
+
+/// `out[i][j] = Σ lhs[depth][i] · rhs[depth][j]`, for two panels of an even depth. Here a step of
+/// the arithmetic picks a row of the tile, not a term of the sum.
+///
+/// # Safety
+/// Both panels are in `A::LAYOUT`, and `out` has room for a square of their width.
+#[inline(always)]
+pub unsafe fn outer_product<A: Arithmetic>(lhs: *const f32, rhs: *const f32, depth: usize, out: *mut f32) {
+    let (lanes, width) = (A::Vector::LANES, A::LAYOUT.panel);
+    let (height, words) = (A::Vector::TILE_ROWS / LHS_WORDS * LHS_WORDS, A::ENCODING.words(depth) * width);
+    for first in (0..width).step_by(height) {
+        let mut word = 0;
+        while word < words {
+            let (accumulate, run_end) = (word > 0, words.min(word.saturating_add(A::RUN_WORDS.saturating_mul(width))));
+            let mut sums = [[A::Vector::splat(0.0); 2]; MOST_TILE_ROWS];
+            while word < run_end {
+                let columns = [A::Vector::load(rhs.add(word)), A::Vector::load(rhs.add(word + lanes))];
+                // One pass or another fetches each line of the panels that follow these.
+                A::Vector::prefetch(
+                    [lhs, rhs][first / height % 2].wrapping_add(words + word + first / height / 2 * lanes).cast(),
+                );
+                macro_rules! rows {
+                    ($($row:literal)*) => {$(
+                        if $row < height {
+                            let values = A::load_lhs(lhs.add(word + (first + $row) / A::STEPS * LHS_WORDS));
+                            for half in 0..2 {
+                                sums[$row][half] = match $row < A::STEPS {
+                                    true => A::accumulate::<$row>(sums[$row][half], values, columns[half]),
+                                    false => A::accumulate::<{ $row % 4 }>(sums[$row][half], values, columns[half]),
+                                };
+                            }
+                        }
+                    )*};
+                }
+                rows!(0 1 2 3 4 5 6 7);
+                word += 2 * lanes;
+            }
+            macro_rules! store_rows {
+                ($($row:literal)*) => {$(
+                    if $row < height {
+                        let row = first + $row;
+                        store::<A>(sums[$row], lhs.wrapping_add(words + row), rhs.add(words), out.add(row * width), accumulate);
                     }
                 )*};
             }

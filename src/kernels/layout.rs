@@ -1,6 +1,5 @@
 //! How matrix operands are stored. This is portable code, so one machine can pack for another.
 
-use half::f16;
 use serde::{Deserialize, Serialize};
 
 use super::buffer::LINE;
@@ -47,23 +46,6 @@ impl Encoding {
             Self::F16 => length * (1.0 / 180.0),
         }
     }
-
-    /// Encodes `values` as a row operand: its words, then its scale.
-    pub fn encode(self, values: &[f32], row: &mut [f32]) {
-        let scale = self.scale(values.iter().map(|value| value * value).sum());
-        let factor = 1.0 / scale;
-        row[self.words(values.len())] = scale;
-        if self == Self::F32 {
-            return row[..values.len()].copy_from_slice(values);
-        }
-        for (bits, value) in bytemuck::cast_slice_mut::<f32, u16>(row).iter_mut().zip(values) {
-            let value = value * factor;
-            *bits = match self {
-                Self::F16 => f16::from_f32(value).to_bits(),
-                _ => (value + 0.5f32.copysign(value)) as i16 as u16,
-            };
-        }
-    }
 }
 
 /// The storage of a right-hand operand: panels of `panel` columns, each `[depth][panel]` and then,
@@ -79,28 +61,6 @@ impl Layout {
     #[inline(always)]
     pub const fn panel_len(self, depth: usize) -> usize {
         (self.encoding.words(depth) + self.encoding.is_scaled() as usize) * self.panel
-    }
-
-    /// Makes an encoded row of `depth` values the panel's column number `column`.
-    #[inline(always)]
-    pub fn set_column(self, panel: &mut [f32], column: usize, row: &[f32], depth: usize) {
-        #[inline(always)]
-        fn scatter<T: Copy>(from: &[T], to: &mut [T], width: usize, column: usize) {
-            assert!(column < width);
-            for (value, line) in from.iter().zip(to.chunks_exact_mut(width)) {
-                line[column] = *value;
-            }
-        }
-        let words = self.encoding.words(depth);
-        if self.encoding == Encoding::F16 {
-            let halves = bytemuck::cast_slice::<f32, u16>(&row[..words]);
-            scatter(halves, bytemuck::cast_slice_mut(panel), self.panel, column);
-        } else {
-            scatter(&row[..words], panel, self.panel, column);
-        }
-        if self.encoding.is_scaled() {
-            panel[words * self.panel + column] = row[words];
-        }
     }
 }
 

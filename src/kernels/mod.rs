@@ -13,15 +13,21 @@
 mod arithmetic;
 mod attention;
 mod buffer;
+mod columns;
 mod conv;
 mod direct;
 mod engine;
 mod epilogue;
+mod filters;
 mod gemm;
+pub mod gradient;
+mod heads;
+mod layer_norm;
 mod layout;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod norm;
+mod pointwise;
 mod pool;
 mod portable;
 mod prologue;
@@ -38,11 +44,14 @@ mod tests;
 
 pub use attention::Attention;
 pub use buffer::{AlignedBuffer, padded};
-pub use conv::{Algorithm, Conv, Filters};
+pub use conv::Conv;
 pub use engine::{Engine, InstructionSet, level2_cache_bytes};
 pub use epilogue::Output;
+pub use filters::{Algorithm, Filters};
+pub use layer_norm::layer_norm;
 pub use layout::Layout;
 pub use norm::{group_norm_affine, measure, measured_len};
+pub use pointwise::{Activation, Part, Pointwise};
 pub use pool::Pool;
 pub use prologue::{Input, Source};
 pub use resample::resample;

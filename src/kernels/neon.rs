@@ -63,6 +63,16 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
+    fn zip(self, other: Self) -> [Self; 2] {
+        unsafe { [Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0))] }
+    }
+
+    #[inline(always)]
+    unsafe fn store_halves(self, to: *mut f32) {
+        vst1_f32(to, vreinterpret_f32_f16(vcvt_f16_f32(self.0)));
+    }
+
+    #[inline(always)]
     fn largest(self) -> f32 {
         unsafe { vmaxvq_f32(self.0) }
     }
@@ -130,7 +140,7 @@ impl Arithmetic for NeonF16 {
 
     #[inline(always)]
     unsafe fn store_encoded(values: Neon, to: *mut f32) {
-        vst1_f32(to, vreinterpret_f32_f16(vcvt_f16_f32(values.0)));
+        values.store_halves(to);
     }
 }
 

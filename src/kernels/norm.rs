@@ -109,7 +109,7 @@ pub fn group_norm_affine(sources: &[Source], groups: usize, epsilon: f32, scale:
 }
 
 /// Where `len` joined channels from `first` on lie: a source, its channels, and its padded offset.
-fn spans<'a>(
+pub(super) fn spans<'a>(
     sources: &'a [Source<'a>],
     first: usize,
     len: usize,

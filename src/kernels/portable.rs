@@ -65,6 +65,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn zip(self, other: Self) -> [Self; 2] {
+        [0, 2].map(|first| Self(from_fn(|lane| [self, other][lane % 2].0[first + lane / 2])))
+    }
+
+    #[inline(always)]
     fn largest(self) -> f32 {
         self.0.into_iter().fold(f32::MIN, f32::max)
     }

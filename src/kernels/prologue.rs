@@ -33,8 +33,12 @@ impl Input<'_> {
         self.sources.iter().map(|source| padded(source.channels)).sum()
     }
 
+    pub(super) fn source_size(&self) -> [usize; 2] {
+        self.size.map(|side| side.div_ceil(1 + usize::from(self.upsample)))
+    }
+
     pub(super) fn check(&self) {
-        let [height, width] = self.size.map(|side| side.div_ceil(1 + usize::from(self.upsample)));
+        let [height, width] = self.source_size();
         assert!(self.sources.iter().all(|source| source.values.len() == height * width * padded(source.channels)));
         assert!(self.scale.len() == self.depth() && self.shift.len() == self.depth());
     }
@@ -58,23 +62,56 @@ impl Input<'_> {
         pixels: [Option<usize>; N],
         mut take: impl FnMut(usize, [V; N]),
     ) {
-        let Self { scale, shift, silu, .. } = *self;
         let mut channel = 0;
         for source in self.sources {
-            let stride = padded(source.channels);
-            let start = source.values.as_ptr();
-            for at in (0..stride).step_by(V::LANES) {
-                let (scale, shift) = (V::load(scale.as_ptr().add(channel)), V::load(shift.as_ptr().add(channel)));
-                let mut values = [V::splat(0.0); N];
+            for at in (0..padded(source.channels)).step_by(V::LANES) {
+                let (lane, mut values) = (self.lane_of::<V>(source, at, channel), [V::splat(0.0); N]);
                 for index in 0..N {
-                    if let Some(pixel) = pixels[index] {
-                        let value = V::load(start.add(pixel * stride + at)).mul_add(scale, shift);
-                        values[index] = if silu { value.silu() } else { value };
-                    }
+                    values[index] = lane.at(pixels[index]);
                 }
                 take(channel, values);
                 channel += V::LANES;
             }
         }
+    }
+
+    /// The vector of padded channels that starts at `channel`.
+    #[inline(always)]
+    pub(super) unsafe fn lane<V: Vector>(&self, channel: usize) -> Lane<V> {
+        let (mut source, mut at) = (0, channel);
+        while at >= padded(self.sources[source].channels) {
+            at -= padded(self.sources[source].channels);
+            source += 1;
+        }
+        self.lane_of(&self.sources[source], at, channel)
+    }
+
+    #[inline(always)]
+    unsafe fn lane_of<V: Vector>(&self, source: &Source, at: usize, channel: usize) -> Lane<V> {
+        Lane {
+            start: source.values.as_ptr().add(at),
+            stride: padded(source.channels),
+            scale: V::load(self.scale.as_ptr().add(channel)),
+            shift: V::load(self.shift.as_ptr().add(channel)),
+            silu: self.silu,
+        }
+    }
+}
+
+/// One vector of an [`Input`]'s channels.
+pub(super) struct Lane<V> {
+    start: *const f32,
+    stride: usize,
+    scale: V,
+    shift: V,
+    silu: bool,
+}
+
+impl<V: Vector> Lane<V> {
+    #[inline(always)]
+    pub unsafe fn at(&self, pixel: Option<usize>) -> V {
+        let Some(pixel) = pixel else { return V::splat(0.0) };
+        let value = V::load(self.start.add(pixel * self.stride)).mul_add(self.scale, self.shift);
+        if self.silu { value.silu() } else { value }
     }
 }

@@ -34,13 +34,28 @@ pub fn average(map: &Map) -> Map {
 pub fn conv(conv: &Conv, map: &Map, weights: ArrayView4<f64>) -> Map {
     Map::from_shape_fn((conv.filters.outputs, conv.size[0], conv.size[1]), |(output, y, x)| {
         let filter = weights.index_axis(Axis(0), output);
-        let terms = filter.indexed_iter().map(|((channel, dy, dx), weight)| {
-            let y = (y * conv.stride[0] + dy).wrapping_sub(conv.padding[0]);
-            let x = (x * conv.stride[1] + dx).wrapping_sub(conv.padding[1]);
-            weight * map.get([channel, y, x]).unwrap_or(&0.0)
-        });
-        terms.sum()
+        filter
+            .indexed_iter()
+            .map(|((channel, dy, dx), weight)| weight * tap(conv, map, channel, [y, x], [dy, dx]))
+            .sum()
     })
+}
+
+/// The weights' gradient, in their stored order, as the channels of one pixel.
+pub fn weight_gradient(conv: &Conv, map: &Map, gradient: &Map) -> Map {
+    let shape = (conv.filters.outputs, map.dim().0, conv.filters.kernel[0], conv.filters.kernel[1]);
+    let weights = ndarray::Array4::from_shape_fn(shape, |(output, channel, dy, dx)| {
+        let terms = gradient.index_axis(Axis(0), output);
+        let terms = terms.indexed_iter().map(|((y, x), gradient)| gradient * tap(conv, map, channel, [y, x], [dy, dx]));
+        terms.sum()
+    });
+    weights.into_shape_with_order((conv.filters.count(), 1, 1)).unwrap()
+}
+
+/// What one tap of the filter reads for one output pixel.
+fn tap(conv: &Conv, map: &Map, channel: usize, pixel: [usize; 2], tap: [usize; 2]) -> f64 {
+    let [y, x] = [0, 1].map(|axis| (pixel[axis] * conv.stride[axis] + tap[axis]).wrapping_sub(conv.padding[axis]));
+    map.get([channel, y, x]).copied().unwrap_or(0.0)
 }
 
 /// Tokens lie along the last axis.

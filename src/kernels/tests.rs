@@ -142,11 +142,16 @@ fn normalised(engine: Engine, values: &[f32], moments: &[f32], channels: usize) 
     out
 }
 
-fn packed(filters: &Filters, layout: Layout, weights: &[f32]) -> Vec<f32> {
-    let mut packed = poisoned(filters.panels(layout) * filters.panel_len(layout));
-    for (panel, to) in packed.chunks_exact_mut(filters.panel_len(layout)).enumerate() {
-        filters.pack_panel(layout, weights, panel, to);
-    }
+fn packed(filters: &Filters, engine: Engine, weights: &[f32]) -> Vec<f32> {
+    let (layout, mut scratch) = (engine.layout(), poisoned(filters.packing_scratch_len(2)));
+    let mut packed = poisoned(filters.packed_len(layout));
+    filters.pack(
+        (engine, &mut Pool::new(2).unwrap()),
+        layout,
+        (weights, 0..filters.panels(layout)),
+        &mut packed,
+        &mut scratch,
+    );
     packed
 }
 
@@ -183,7 +188,7 @@ proptest! {
         let weights: Vec<f32> = weights.iter().map(|&weight| weight as f32).collect();
 
         for engine in engines(cache_bytes) {
-            let weights = packed(&conv.filters, engine.layout(), &weights);
+            let weights = packed(&conv.filters, engine, &weights);
             let run = |threads| reading.with_input(engine, &mut Pool::new(threads).unwrap(), |pool, input| {
                 let (mut values, mut moments) = (poisoned(residual.len()), poisoned(conv.moments_len(engine)));
                 let residual = with_residual.then_some(&residual[..]);
@@ -244,7 +249,7 @@ fn sum_by_product(engine: Engine, values: &[f32]) -> f32 {
     let sources = [Source { values, channels: depth, moments: &[] }];
     let input = Input { sources: &sources, size: [1, 1], upsample: false, scale: &ones, shift: &zeros, silu: false };
     let output = Output { values: &mut out, moments: &mut [], bias: &zeros[..padded(1)], residual: None, gain: 1.0 };
-    let weights = packed(&conv.filters, engine.layout(), &ones);
+    let weights = packed(&conv.filters, engine, &ones);
     conv.run(engine, &mut Pool::new(1).unwrap(), &input, &weights, output, &mut poisoned(conv.scratch_len(engine, 1)));
     out[0]
 }
@@ -287,6 +292,39 @@ fn the_pool_runs_each_task_once_even_after_sleeping() {
         assert!(runs.iter().all(|runs| runs.load(Ordering::Relaxed) == 1));
         if tasks == 22 {
             std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn the_weights_gradient_matches_its_reference_at_any_thread_count(
+        reading in readings(2),
+        (_, kernel, stride) in methods(),
+        padding in [0usize..2, 0usize..2],
+        outputs in 1usize..40,
+        images in 1usize..4,
+    ) {
+        let map = reading.expected();
+        let size = [0, 1].map(|axis| (map.shape()[axis + 1] + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1);
+        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, algorithm: Algorithm::Direct };
+        let conv = Conv { filters, stride, padding, size };
+        let gradients: Vec<Map> = (0..images as u32).map(|image| random((outputs, size[0], size[1]), reading.seed + 2 + image)).collect();
+        let expected = reference::weight_gradient(&conv, &map, &gradients.iter().fold(&gradients[0] * 0.0, |sum, gradient| sum + gradient));
+        let gradients: Vec<_> = gradients.iter().map(stored).collect();
+        for engine in engines(1 << 20) {
+            let run = |threads| reading.with_input(engine, &mut Pool::new(threads).unwrap(), |pool, input| {
+                let (mut values, mut scratch) = (poisoned(conv.filters.count()), poisoned(conv.weight_gradient_scratch_len(engine, threads, images)));
+                let images: Vec<_> = gradients.iter().map(|gradient| (*input, &gradient[..])).collect();
+                conv.weight_gradient((engine, pool), &images, gradient::Target { values: &mut values, accumulate: false }, &mut scratch);
+                values.resize(padded(values.len()), 0.0);
+                values
+            });
+            let values = run(1);
+            assert_close(engine, &values, &expected);
+            prop_assert!(run(3) == values);
         }
     }
 }

@@ -2,6 +2,10 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use half::f16;
+
+use super::buffer::LINE;
+
 /// One register of `f32`.
 ///
 /// Making a vector is unsafe, because the CPU must have the instruction set. Holding one proves
@@ -26,6 +30,57 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn low_bits_as_exponent(self) -> Self;
     fn sum(self) -> f32;
     fn largest(self) -> f32;
+    /// The lanes of both vectors, taken in turn.
+    fn zip(self, other: Self) -> [Self; 2];
+
+    /// Loads at most `count` lanes, and leaves the others zero.
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        if count >= Self::LANES {
+            return Self::load(from);
+        }
+        let mut lanes = [0.0; LINE];
+        from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
+        Self::load(lanes.as_ptr())
+    }
+
+    /// Stores at most `count` lanes.
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        if count >= Self::LANES { self.store(to) } else { to.copy_from_nonoverlapping(self.lanes().as_ptr(), count) }
+    }
+
+    /// Stores at most `count` lanes, or adds them to what is there.
+    #[inline(always)]
+    unsafe fn put(self, to: *mut f32, count: usize, accumulate: bool) {
+        if accumulate { self + Self::load_first(to, count) } else { self }.store_first(to, count);
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> [f32; LINE] {
+        let mut lanes = [0.0; LINE];
+        // SAFETY: no vector is wider than a line.
+        unsafe { self.store(lanes.as_mut_ptr()) };
+        lanes
+    }
+
+    /// Words that hold this vector's lane and then the other's, each rounded to `i16`.
+    #[inline(always)]
+    fn integer_pairs(self, other: Self) -> Self {
+        let (low, high, bits) =
+            (self.lanes(), other.lanes(), |value: f32| u32::from(value.round_ties_even() as i16 as u16));
+        let words: [u32; LINE] = std::array::from_fn(|lane| bits(low[lane]) | bits(high[lane]) << 16);
+        // SAFETY: `self` exists, so the CPU has this instruction set.
+        unsafe { Self::load(words.as_ptr().cast()) }
+    }
+
+    /// Stores the lanes as IEEE halves.
+    #[inline(always)]
+    unsafe fn store_halves(self, to: *mut f32) {
+        for (lane, &value) in self.lanes()[..Self::LANES].iter().enumerate() {
+            *to.cast::<f16>().add(lane) = f16::from_f32(value);
+        }
+    }
 
     /// Asks for a line to be brought into the level-2 cache. Any address is allowed.
     #[inline(always)]
@@ -58,6 +113,17 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
             series = series.mul_add(fraction, self.constant(coefficient));
         }
         series * whole.low_bits_as_exponent()
+    }
+
+    #[inline(always)]
+    fn sigmoid(self) -> Self {
+        self.constant(1.0) / (self.constant(1.0) + (self * self.constant(-std::f32::consts::LOG2_E)).exp2())
+    }
+
+    #[inline(always)]
+    fn silu_slope(self) -> Self {
+        let (one, sigmoid) = (self.constant(1.0), self.sigmoid());
+        sigmoid * self.mul_add(one - sigmoid, one)
     }
 
     #[inline(always)]

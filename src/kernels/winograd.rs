@@ -15,29 +15,19 @@ use super::vector::Vector;
 const NEAR: f32 = 2.0 / 3.0;
 const FAR: f32 = 1.5;
 
-/// Row `point` of G, the matrix that takes three taps to the interpolation points.
-fn filter_row<const N: usize>(point: usize) -> [f32; 3] {
+/// G, the matrix that takes three taps to the interpolation points.
+pub fn filter_matrix<const N: usize>() -> [[f32; 3]; N] {
     let points: &[f32] = if N == 4 { &[0.0, 1.0, -1.0] } else { &[0.0, NEAR, -NEAR, FAR, -FAR] };
-    let Some(&at) = points.get(point) else { return [0.0, 0.0, 1.0] };
-    let divisor: f32 = points.iter().filter(|&&other| other != at).map(|other| at - other).product();
-    [1.0, at, at * at].map(|power| power / divisor)
-}
-
-/// One `position` of G g Gᵀ, for a filter stored as `[9][channel]`.
-pub fn transform_filter<const N: usize>(filter: &[f32], position: usize, out: &mut [f32]) {
-    let (vertical, horizontal) = (filter_row::<N>(position / N), filter_row::<N>(position % N));
-    out.fill(0.0);
-    for (tap, weights) in filter.chunks_exact(out.len()).enumerate() {
-        let factor = vertical[tap / 3] * horizontal[tap % 3];
-        if factor != 0.0 {
-            out.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += factor * weight);
-        }
-    }
+    std::array::from_fn(|point| {
+        let Some(&at) = points.get(point) else { return [0.0, 0.0, 1.0] };
+        let divisor: f32 = points.iter().filter(|&&other| other != at).map(|other| at - other).product();
+        [1.0, at, at * at].map(|power| power / divisor)
+    })
 }
 
 /// Bᵀ d, along one axis.
 #[inline(always)]
-fn transform_input<V: Vector, const N: usize>(d: [V; N]) -> [V; N] {
+pub fn transform_input<V: Vector, const N: usize>(d: [V; N]) -> [V; N] {
     let mut out = d;
     if N == 4 {
         (out[0], out[1], out[2], out[3]) = (d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]);
@@ -69,6 +59,22 @@ fn transform_output<V: Vector, const N: usize>(m: [V; N]) -> [V; N] {
     out[1] = near_difference.scaled_add(NEAR, far_difference * m[0].constant(FAR));
     out[2] = near_sum.scaled_add(NEAR * NEAR, far_sum * m[0].constant(FAR * FAR));
     out[3] = near_difference.scaled_add(NEAR * NEAR * NEAR, far_difference.scaled_add(FAR * FAR * FAR, m[5]));
+    out
+}
+
+/// A y, along one axis, for the first `N - 2` values: the transpose of [`transform_output`].
+#[inline(always)]
+pub fn transform_output_gradient<V: Vector, const N: usize>(y: [V; N]) -> [V; N] {
+    let mut out = y;
+    if N == 4 {
+        (out[1], out[2], out[3]) = (y[0] + y[1], y[0] - y[1], y[1]);
+    } else if N == 6 {
+        for (index, point) in [(1, NEAR), (3, FAR)] {
+            let (even, odd) = (y[2].scaled_add(point * point, y[0]), y[3].scaled_add(point * point, y[1]));
+            (out[index], out[index + 1]) = (odd.scaled_add(point, even), odd.scaled_add(-point, even));
+        }
+        out[5] = y[3];
+    }
     out
 }
 

@@ -86,6 +86,22 @@ impl Vector for Avx2 {
     fn largest(self) -> f32 {
         unsafe { fold_lanes!(self.0, _mm_max_ps) }
     }
+
+    #[inline(always)]
+    fn zip(self, other: Self) -> [Self; 2] {
+        unsafe {
+            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            [Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high))]
+        }
+    }
+
+    #[inline(always)]
+    fn integer_pairs(self, other: Self) -> Self {
+        unsafe {
+            let (low, high) = (_mm256_cvtps_epi32(self.0), _mm256_slli_epi32::<16>(_mm256_cvtps_epi32(other.0)));
+            Self::from_bits(_mm256_blend_epi16::<0xaa>(low, high))
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -118,6 +134,33 @@ impl Vector for Avx512 {
     #[inline(always)]
     fn largest(self) -> f32 {
         unsafe { _mm512_reduce_max_ps(self.0) }
+    }
+
+    #[inline(always)]
+    fn zip(self, other: Self) -> [Self; 2] {
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [Self(_mm512_permutex2var_ps(self.0, low, other.0)), Self(_mm512_permutex2var_ps(self.0, high, other.0))]
+        }
+    }
+
+    #[inline(always)]
+    fn integer_pairs(self, other: Self) -> Self {
+        unsafe {
+            let (low, high) = (_mm512_cvtps_epi32(self.0), _mm512_slli_epi32::<16>(_mm512_cvtps_epi32(other.0)));
+            Self::from_bits(_mm512_mask_blend_epi16(0xaaaa_aaaa, low, high))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        if count >= Self::LANES { Self::load(from) } else { Self(_mm512_maskz_loadu_ps((1 << count) - 1, from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        if count >= Self::LANES { self.store(to) } else { _mm512_mask_storeu_ps(to, (1 << count) - 1, self.0) }
     }
 }
 

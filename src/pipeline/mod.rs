@@ -1,11 +1,14 @@
 //! Noise → denoise → image. The library's front door.
 
+pub mod album;
+mod guide;
 mod model;
 pub mod photo;
 pub mod picture;
 mod recipe;
 mod request;
 
+pub use guide::{Guidance, Guide};
 pub use model::{DEFAULT_MODEL, LoadOptions, Model};
 pub use recipe::Recipe;
 pub use request::Request;

@@ -1,18 +1,18 @@
 //! A loaded model.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use ndarray::{Array4, ArrayView3, Axis};
 
-use super::{Recipe, Request};
+use super::{Guide, Recipe, Request};
 use crate::backend::{self, DeviceOptions, Network};
 use crate::bundle::tables::Tables;
 use crate::bundle::{Bundle, Manifest};
 use crate::error::require;
-use crate::export::{ScheduleOptions, Source};
-use crate::process::Schedule;
-use crate::sampler::{Denoiser, Executor, Generator, WithVariances};
+use crate::export::{ScheduleOptions, Source, derive};
+use crate::process::{Schedule, ScheduleConfig};
+use crate::sampler::{Executor, Generator, Variance};
 use crate::{InvalidRequest, Precision, Progress, Stage};
 
 /// The model that the command line uses unless it is given another.
@@ -28,6 +28,8 @@ pub struct LoadOptions {
     pub width: Option<usize>,
     /// The images' height, if not the model's own.
     pub height: Option<usize>,
+    /// A LoRA adapter to merge into it.
+    pub lora: Option<PathBuf>,
     /// Where and how it runs.
     pub device: DeviceOptions,
     /// Changes to its schedule.
@@ -43,7 +45,7 @@ pub struct Model {
     shape: [usize; 3],
     options: LoadOptions,
     /// Started on first use, because a GPU's shapes are fixed for the number of images.
-    network: Option<Box<dyn Network>>,
+    network: Option<(Option<Variance>, Box<dyn Network>)>,
 }
 
 impl Model {
@@ -51,7 +53,13 @@ impl Model {
     /// to the cache on first use.
     pub fn load(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         options.device.check()?;
-        let bundle = Source::find(model.as_ref())?.bundle(&options.progress)?;
+        Self::from_bundle(Source::find(model.as_ref())?.bundle(&options.progress)?, options)
+    }
+
+    pub(crate) fn from_bundle(mut bundle: Bundle, options: LoadOptions) -> Result<Self> {
+        if let Some(adapter) = &options.lora {
+            bundle = derive::with_adapter(&bundle, adapter)?;
+        }
         let manifest = bundle.manifest();
         let mut shape = manifest.sample_shape;
         for (side, wanted, option) in [(1, options.height, "--height"), (2, options.width, "--width")] {
@@ -83,12 +91,27 @@ impl Model {
     }
 
     /// The network, started for `count` images at a time unless it is already running.
-    pub(crate) fn network(&mut self, count: usize) -> Result<&mut dyn Network> {
-        let network = match self.network.take() {
-            Some(network) => network,
-            None => backend::load(&self.bundle, self.shape, count, &self.options.device, &self.options.progress)?,
+    pub(crate) fn network(&mut self, count: usize, head: Option<Variance>) -> Result<&mut dyn Network> {
+        let network = match self.network.take().filter(|(started, _)| *started == head) {
+            Some((_, network)) => network,
+            None => {
+                let (signature, LoadOptions { device, progress, .. }) =
+                    (self.manifest().signature(self.shape, head), &self.options);
+                backend::load(&self.bundle.denoiser(), &signature, count, device, progress)?
+            }
         };
-        Ok(self.network.insert(network).as_mut())
+        Ok(self.network.insert((head, network)).1.as_mut())
+    }
+
+    /// Replaces the bundle by one of the same shape, and the schedule.
+    pub(crate) fn change(&mut self, bundle: Bundle, schedule: &ScheduleConfig) -> Result<()> {
+        self.schedule = Schedule::new(schedule.clone()).map_err(|error| InvalidRequest(error.to_string()))?;
+        (self.bundle, self.network) = (bundle, None);
+        Ok(())
+    }
+
+    pub(crate) fn device(&self) -> &DeviceOptions {
+        &self.options.device
     }
 
     pub(crate) fn bundle(&self) -> &Bundle {
@@ -105,7 +128,7 @@ impl Model {
 
     /// Refuses a request that this model cannot serve, without starting the network.
     pub(crate) fn resolve(&self, request: &Request, all_at_once: bool) -> Result<Recipe> {
-        let recipe = Recipe::new(request, &self.schedule, self.shape, &self.tables())?;
+        let recipe = Recipe::new(request, &self.schedule, self.shape, &self.tables(), &self.manifest().variance_heads)?;
         let most = (MOST_VALUES / self.shape.iter().product::<usize>()).max(1);
         require!(
             !all_at_once || request.count <= most,
@@ -149,12 +172,9 @@ impl Model {
     ) -> Result<()> {
         let (shape, image_len, progress) = (self.shape, self.shape.iter().product(), self.options.progress.clone());
         let (count, steps) = (request.count, recipe.plan.levels.len());
-        let network = self.network(count)?;
+        let network = self.network(count, recipe.head())?;
         let (batch, precision) = (network.batch_size().min(count), network.precision());
-        let denoiser: &mut dyn Denoiser = match &recipe.variances {
-            Some(table) => &mut WithVariances::new(network, table),
-            None => network,
-        };
+        let denoiser = &mut Guide::new(network, image_len, None, recipe.variances.as_ref());
         let mut executor = Executor::new(&recipe.plan, image_len, batch);
         progress.advance(Stage::Sample, 0, count * steps);
         for first in (0..count).step_by(batch) {

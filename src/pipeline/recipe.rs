@@ -3,11 +3,12 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Request;
+use super::guide::Variances;
 use crate::InvalidRequest;
 use crate::bundle::tables::{self, Tables};
 use crate::error::require;
-use crate::process::Schedule;
-use crate::sampler::{Choices, CleanVariances, FittedSolver, Plan, Sampler};
+use crate::process::{Blur, Schedule};
+use crate::sampler::{Choices, CleanVariances, FittedSolver, Plan, Sampler, Variance};
 
 /// The evaluations that a fitted solver makes by default: they equal twice as many stock ones.
 const FITTED_STEPS: usize = 10;
@@ -16,12 +17,25 @@ pub struct Recipe {
     /// With every choice made.
     pub choices: Choices,
     pub plan: Plan,
-    pub variances: Option<CleanVariances>,
+    pub variances: Option<Variances>,
 }
 
 impl Recipe {
-    pub fn new(request: &Request, schedule: &Schedule, shape: [usize; 3], tables: &Tables) -> Result<Self> {
+    pub fn new(
+        request: &Request,
+        schedule: &Schedule,
+        shape: [usize; 3],
+        tables: &Tables,
+        heads: &[Variance],
+    ) -> Result<Self> {
         let choices = request.choices()?;
+        if let Some(blur) = Blur::new(schedule, shape) {
+            return choices.plan_blurring(schedule, blur).map(|(choices, plan)| Self {
+                choices,
+                plan,
+                variances: None,
+            });
+        }
         if choices.allows_fitted() {
             let steps = choices.steps.unwrap_or(FITTED_STEPS);
             let plan = tables.find(&tables::solver_name(steps), |solver: FittedSolver| {
@@ -65,10 +79,19 @@ impl Recipe {
             let repaints = mask.iter().cycle().take(plan.given.len());
             plan.kept = repaints.enumerate().filter(|(_, repaints)| !**repaints).map(|(pixel, _)| pixel).collect();
         }
-        let variances = choices.variance.map(|_| {
-            let table = tables.find(tables::VARIANCE, |table: CleanVariances| table.check().map(|()| table))?;
+        let variances = choices.variance.map(|variance| {
+            if variance != Variance::Analytic {
+                require!(heads.contains(&variance), "--variance {variance} needs a head that this model lacks; `fewstep finetune --variance {variance}` trains one");
+                return Ok(Variances::Head(schedule.clone()));
+            }
+            let table = tables.find(tables::VARIANCE, |table: CleanVariances| table.check().map(|()| Variances::Table(table)))?;
             table.context(InvalidRequest("--variance analytic has no estimate for this model at this size; `fewstep tune --variance analytic` makes one".into()))
         });
         Ok(Self { choices, plan, variances: variances.transpose()? })
+    }
+
+    /// The head that the network must compute too.
+    pub fn head(&self) -> Option<Variance> {
+        self.choices.variance.filter(|&variance| variance != Variance::Analytic)
     }
 }

@@ -65,6 +65,16 @@ impl Basis {
         })
     }
 
+    /// Each channel's DCT, in the order of the pixels, as one band.
+    pub fn plain(shape @ [channels, height, width]: [usize; 3]) -> Self {
+        Self {
+            matrices: [Array2::eye(channels), dct(height), dct(width)],
+            order: (0..channels * height * width).collect(),
+            ranges: std::iter::once(0..channels * height * width).collect(),
+            scratch: [Array3::zeros(shape), Array3::zeros(shape)],
+        }
+    }
+
     /// Where each band's coefficients lie.
     pub fn ranges(&self) -> &[Range<usize>] {
         &self.ranges

@@ -93,6 +93,10 @@ pub struct ScheduleConfig {
     pub set_alpha_to_one: bool,
     /// The noise that `ddpm` adds.
     pub variance_type: VarianceType,
+    /// For blurring diffusion, the blur's final standard deviation in pixels. That process has its
+    /// own noise levels, so the betas do not apply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blur: Option<f64>,
 }
 
 impl Default for ScheduleConfig {
@@ -110,6 +114,7 @@ impl Default for ScheduleConfig {
             steps_offset: 0,
             set_alpha_to_one: true,
             variance_type: VarianceType::FixedSmall,
+            blur: None,
         }
     }
 }

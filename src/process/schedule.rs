@@ -4,11 +4,12 @@ use std::f64::consts::FRAC_PI_2;
 
 use anyhow::{Result, ensure};
 
-use super::{BetaSchedule, ScheduleConfig};
+use super::{BetaSchedule, Prediction, ScheduleConfig};
 
 /// Below this λ a solver's first step divides by almost nothing (Lu et al. 2022).
 const LOWEST_LAMBDA: f64 = -5.1;
 const MOST_TRAINING_STEPS: usize = 100_000;
+const MOST_BLUR: f64 = 10_000.0;
 
 /// A point of the forward process.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +52,12 @@ impl Schedule {
             "clip_sample_range is {}, but must be positive",
             config.clip_sample_range
         );
+        if let Some(blur) = config.blur {
+            ensure!((0.0..=MOST_BLUR).contains(&blur), "blur is {blur}, but must be from 0 to {MOST_BLUR}");
+            ensure!(config.prediction_type == Prediction::Epsilon, "blurring needs a network that predicts epsilon");
+            let log_alphas = (0..steps).map(|index| super::blur::log_alpha(index as f64 / (steps - 1) as f64));
+            return Ok(Self { config, log_alphas: [0.0].into_iter().chain(log_alphas).collect() });
+        }
         let betas = betas(&config);
         ensure!(betas.len() == steps, "trained_betas has {} values, but num_train_timesteps is {steps}", betas.len());
         let mut log_alphas = vec![0.0];

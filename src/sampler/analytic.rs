@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::ddim::posterior_deviation;
-use super::executor::Denoiser;
+
 use super::plan::Term::{Clipped, Fresh, State};
 use super::plan::{Spread, Step, each_step};
 use crate::process::Level;
@@ -41,34 +41,9 @@ impl CleanVariances {
         Ok(())
     }
 
-    fn at(&self, time: f32) -> f32 {
+    pub fn at(&self, time: f32) -> f32 {
         let above = self.times.partition_point(|&other| other < time).clamp(1, self.times.len() - 1);
         let share = ((time - self.times[above - 1]) / (self.times[above] - self.times[above - 1])).clamp(0.0, 1.0);
         self.variances[above - 1] + share * (self.variances[above] - self.variances[above - 1])
-    }
-}
-
-/// A network that gives every pixel the variance of a table.
-pub struct WithVariances<'a> {
-    network: &'a mut dyn Denoiser,
-    table: &'a CleanVariances,
-    timestep: f32,
-}
-
-impl<'a> WithVariances<'a> {
-    pub fn new(network: &'a mut dyn Denoiser, table: &'a CleanVariances) -> Self {
-        Self { network, table, timestep: 0.0 }
-    }
-}
-
-impl Denoiser for WithVariances<'_> {
-    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        self.timestep = timestep;
-        self.network.predict(samples, timestep, predictions)
-    }
-
-    fn clean_variances(&mut self, variances: &mut [f32]) -> Result<()> {
-        variances.fill(self.table.at(self.timestep));
-        Ok(())
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
+use super::blurring::Blurring;
 use super::noise::Generator;
 use super::plan::{Plan, Term};
 use crate::process::Basis;
@@ -33,6 +34,7 @@ pub struct Executor<'a> {
     /// A state as pixels, and the network's output.
     pixels: Vec<f32>,
     prediction: Vec<f32>,
+    by_frequency: Vec<[f32; 3]>,
 }
 
 impl<'a> Executor<'a> {
@@ -72,6 +74,7 @@ impl<'a> Executor<'a> {
             slots: vec![buffer.clone(); busy_until.len()],
             pixels: buffer.clone(),
             prediction: buffer,
+            by_frequency: Vec::new(),
         }
     }
 
@@ -138,6 +141,17 @@ impl<'a> Executor<'a> {
                         *out = (of_state * f64::from(state) + of_prediction * f64::from(prediction))
                             .clamp(-bound, bound) as f32;
                     }
+                }
+                Term::State(1..) if plan.blurring.is_some() => {
+                    plan.blurring.iter().for_each(|blurring| blurring.weigh(n - 1, &mut self.by_frequency));
+                    out.fill(0.0);
+                    for &(term, _) in &plan.states[n][0].0 {
+                        let weighted = self.slots[self.slot_of[&term]].iter().zip(self.by_frequency.iter().cycle());
+                        out.iter_mut()
+                            .zip(weighted)
+                            .for_each(|(sum, (value, weights))| *sum += value * weights[Blurring::column(term)]);
+                    }
+                    self.pixels[..len].copy_from_slice(out);
                 }
                 Term::State(_) => {
                     out.fill(0.0);

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
+use super::blurring::Blurring;
 use super::plan::{Plan, Step, Term};
 use super::{analytic, ddim, ddpm, deis, dpm_multistep, dpm_solver, euler, ipndm, unipc};
 use crate::InvalidRequest;
 use crate::error::require;
-use crate::process::{Level, Rounding, Schedule, Spacing};
+use crate::process::{Blur, Level, Rounding, Schedule, Spacing};
 
 /// A way to get from noise to an image.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -50,11 +51,16 @@ pub enum Sampler {
 }
 
 /// The noise that a stochastic step adds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Variance {
     /// The best variance for each timestep, as `tune` has estimated it.
     Analytic,
+    /// For each pixel, from a head that `finetune` has trained on the squared noise.
+    Sn,
+    /// For each pixel, from a head that `finetune` has trained on the squared error of the predicted noise.
+    Npr,
 }
 
 crate::error::display_as_option_value!(Sampler, Variance);
@@ -137,6 +143,22 @@ impl Choices {
         Ok(self)
     }
 
+    /// Plans the one sampler of blurring diffusion.
+    pub fn plan_blurring(self, schedule: &Schedule, blur: Blur) -> Result<(Self, Plan)> {
+        const BLURRING_STEPS: usize = 100;
+        require!(
+            matches!(self.sampler, Sampler::Auto | Sampler::Ddpm) && self.variance.is_none() && self.strength.is_none(),
+            "this model is of blurring diffusion, which takes only --sampler ddpm, and neither --variance nor --init-image"
+        );
+        let (steps, spacing) =
+            (self.steps.unwrap_or(BLURRING_STEPS.min(schedule.len())), self.spacing.unwrap_or(Spacing::Linspace));
+        let (made, mut plain) = Self::stock(Sampler::Ddpm, spacing, steps).plan(schedule)?;
+        plain.levels.push(Level::CLEAN);
+        let blurring = Blurring { blur, levels: plain.levels };
+        let plan = Plan::new(schedule, blurring.steps());
+        Ok((made, Plan { basis: Some(blurring.blur.basis.clone()), blurring: Some(blurring), ..plan }))
+    }
+
     /// Makes the open choices for a stock sampler, and plans it.
     pub fn plan(self, schedule: &Schedule) -> Result<(Self, Plan)> {
         let (wanted, most) = (self.steps.unwrap_or(STOCK_STEPS.min(schedule.len())), schedule.len());
@@ -170,7 +192,7 @@ impl Choices {
         }
 
         let (steps, spreads) = match self.variance {
-            Some(Variance::Analytic) => analytic::steps(&levels, eta.unwrap_or(1.0)),
+            Some(_) => analytic::steps(&levels, eta.unwrap_or(1.0)),
             None => (made.steps(schedule, &levels, count), Vec::new()),
         };
         let mut plan = Plan { spreads, ..Plan::new(schedule, steps) };

@@ -1,6 +1,7 @@
 //! Samplers. Each method is a pure function to a [`Plan`], and one executor runs them all.
 
 mod analytic;
+mod blurring;
 mod ddim;
 mod ddpm;
 mod deis;
@@ -20,7 +21,7 @@ pub mod gaussian;
 #[cfg(test)]
 mod tests;
 
-pub use analytic::{CleanVariances, WithVariances};
+pub use analytic::CleanVariances;
 pub use executor::{Denoiser, Executor, add_scaled};
 pub use fitted::FittedSolver;
 pub use method::{Choices, Sampler, Variance};

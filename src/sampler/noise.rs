@@ -32,7 +32,8 @@ impl Generator {
         }
     }
 
-    fn uniform(&mut self) -> f32 {
+    /// From 0 up to 1, as `torch.rand` draws it.
+    pub fn uniform(&mut self) -> f32 {
         (self.twister.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::{Add, Mul, Sub};
 
+use super::blurring::Blurring;
 use crate::process::{Basis, Level, Prediction, Schedule};
 
 /// An image-sized quantity that a step can read. Indices count evaluations.
@@ -117,6 +118,8 @@ pub struct Plan {
     pub states: Vec<Vec<Sum>>,
     /// What terms are held in. Without one they are pixels, which are all one band.
     pub basis: Option<Basis>,
+    /// What replaces the weights of every state but the first, in blurring diffusion.
+    pub blurring: Option<Blurring>,
     /// One for each evaluation, or none.
     pub spreads: Vec<Spread>,
     /// The values of [`Term::Given`].
@@ -137,6 +140,7 @@ impl Plan {
             levels,
             states: [Term::Start.into()].into_iter().chain(sums).map(nonzero).collect(),
             basis: None,
+            blurring: None,
             spreads: Vec::new(),
             given: Vec::new(),
             kept: Vec::new(),

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use super::gaussian::{DEVIATION, Gaussian, MEAN};
 use super::plan::Term;
 use super::*;
-use crate::process::{BetaSchedule, Prediction, Schedule, ScheduleConfig, Spacing};
+use crate::process::{BetaSchedule, Blur, Prediction, Schedule, ScheduleConfig, Spacing};
 
 const START: [f32; 5] = [-2.0, -0.7, 0.1, 0.9, 1.8];
 
@@ -174,11 +174,17 @@ fn stochastic_samplers_give_the_data_s_mean_and_deviation() {
 #[test]
 fn analytic_variance_keeps_the_exact_marginals_in_a_few_steps() {
     /// Notes the deviation of each input.
-    struct Observed<'a>(Gaussian<'a>, Vec<f64>);
+    struct Observed<'a>(Gaussian<'a>, Vec<f64>, f32);
     impl Denoiser for Observed<'_> {
         fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
             self.1.push(ndarray::aview1(samples).mapv(f64::from).std(0.0));
+            self.2 = timestep;
             self.0.predict(samples, timestep, predictions)
+        }
+
+        fn clean_variances(&mut self, variances: &mut [f32]) -> Result<()> {
+            variances.fill(self.0.clean_variance(self.2.into()) as f32);
+            Ok(())
         }
     }
     let schedule = schedule(|config| config.clip_sample_range = 100.0);
@@ -186,12 +192,8 @@ fn analytic_variance_keeps_the_exact_marginals_in_a_few_steps() {
         let choices =
             Choices { eta, variance: Some(Variance::Analytic), ..Choices::stock(sampler, Spacing::Quadratic, 6) };
         let plan = choices.plan(&schedule).unwrap().1;
-        let times: Vec<f32> = plan.levels.iter().rev().map(|level| level.index as f32).collect();
-        let variances = times.iter().map(|&time| Gaussian(&schedule).clean_variance(time.into()) as f32).collect();
-        let (table, mut observed) = (CleanVariances { times, variances }, Observed(Gaussian(&schedule), Vec::new()));
-        Executor::new(&plan, 1 << 16, 1)
-            .run(&mut WithVariances::new(&mut observed, &table), &mut [Generator::new(2)], |_| ())
-            .unwrap();
+        let mut observed = Observed(Gaussian(&schedule), Vec::new(), 0.0);
+        Executor::new(&plan, 1 << 16, 1).run(&mut observed, &mut [Generator::new(2)], |_| ()).unwrap();
         // The noise before the last evaluation is capped.
         for (level, deviation) in plan.levels.iter().zip(&observed.1).take(5) {
             assert!(
@@ -246,4 +248,45 @@ fn noise_is_pytorch_s() {
             assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 2e-6), "seed {seed}: {actual:?}");
         }
     }
+}
+
+#[test]
+fn blurring_with_no_blur_is_ddpm_on_the_same_schedule() {
+    let (schedule, shape) = (schedule(|config| config.blur = Some(0.0)), [2, 6, 8]);
+    let choices = Choices::stock(Sampler::Ddpm, Spacing::Linspace, 25);
+    let plans = [choices.plan(&schedule), choices.plan_blurring(&schedule, Blur::new(&schedule, shape).unwrap())];
+    let [plain, blurred] = plans.map(|planned| {
+        let plan = planned.unwrap().1;
+        Executor::new(&plan, 96, 1).run(&mut Gaussian(&schedule), &mut [Generator::new(3)], |_| ()).unwrap().to_vec()
+    });
+    assert!(plain.iter().zip(&blurred).all(|(a, b)| (a - b).abs() < 1e-4), "{plain:?} {blurred:?}");
+}
+
+#[test]
+fn blurring_gives_each_frequency_of_gaussian_data_its_variance() {
+    /// The ideal denoiser of white noise with a deviation of `DEVIATION`.
+    struct White<'a>(&'a Schedule, Blur);
+    impl Denoiser for White<'_> {
+        fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
+            let level = self.0.at(timestep.into());
+            predictions.copy_from_slice(samples);
+            for image in predictions.chunks_exact_mut(16) {
+                self.1.basis.analyse(image);
+                for (value, damping) in image.iter_mut().zip(self.1.damping(level.index)) {
+                    *value *=
+                        (level.sigma / ((level.alpha * damping * DEVIATION).powi(2) + level.sigma.powi(2))) as f32;
+                }
+                self.1.basis.synthesise(image);
+            }
+            Ok(())
+        }
+    }
+    let schedule = schedule(|config| config.blur = Some(3.0));
+    let mut white = White(&schedule, Blur::new(&schedule, [1, 4, 4]).unwrap());
+    let plan = Choices { steps: Some(300), ..Default::default() }.plan_blurring(&schedule, white.1.clone()).unwrap().1;
+    let mut generators: Vec<_> = (0..400).map(Generator::new).collect();
+    let mut images = Executor::new(&plan, 16, 400).run(&mut white, &mut generators, |_| ()).unwrap().to_vec();
+    images.chunks_exact_mut(16).for_each(|image| white.1.basis.analyse(image));
+    let deviations = ndarray::Array2::from_shape_vec((400, 16), images).unwrap().std_axis(ndarray::Axis(0), 0.0);
+    assert!(deviations.iter().all(|&deviation| (f64::from(deviation) / DEVIATION - 1.0).abs() < 0.13), "{deviations}");
 }

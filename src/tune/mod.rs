@@ -9,6 +9,8 @@ mod variance;
 
 use anyhow::Result;
 
+use crate::error::require;
+use crate::pipeline::Guide;
 use crate::sampler::Denoiser;
 use crate::{Model, Progress, Stage};
 
@@ -23,8 +25,7 @@ const GROUP: usize = 16;
 
 /// A network that takes any number of images, and shows how far the work has come.
 struct Metered<'a> {
-    network: &'a mut dyn Denoiser,
-    batch_len: usize,
+    network: Guide<'a>,
     image_len: usize,
     progress: Progress,
     stage: Stage,
@@ -35,15 +36,21 @@ struct Metered<'a> {
 impl<'a> Metered<'a> {
     /// `total` is the evaluations of one image that the stage will take at most.
     fn new(model: &'a mut Model, stage: Stage, total: usize) -> Result<Self> {
+        require!(
+            model.schedule().config().blur.is_none(),
+            "this model is of blurring diffusion, which has one sampler and nothing to tune"
+        );
         let (image_len, progress) = (model.shape().iter().product::<usize>(), model.progress().clone());
-        let network = model.network(GROUP)?;
-        Ok(Self { batch_len: network.batch_size() * image_len, network, image_len, progress, stage, done: 0, total })
+        let network = Guide::new(model.network(GROUP, None)?, image_len, None, None);
+        Ok(Self { network, image_len, progress, stage, done: 0, total })
     }
 }
 
 impl Denoiser for Metered<'_> {
     fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        for (samples, predictions) in samples.chunks(self.batch_len).zip(predictions.chunks_mut(self.batch_len)) {
+        for (samples, predictions) in
+            samples.chunks(GROUP * self.image_len).zip(predictions.chunks_mut(GROUP * self.image_len))
+        {
             self.network.predict(samples, timestep, predictions)?;
             anyhow::ensure!(
                 predictions.iter().all(|value| value.is_finite()),

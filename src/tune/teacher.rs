@@ -46,13 +46,13 @@ impl Teacher {
         let image_len = model.shape().iter().product();
         let settings = format!(
             "{} {STEPS} {:?} {:?}",
-            model.network(GROUP)?.precision(),
+            model.network(GROUP, None)?.precision(),
             model.shape(),
             model.schedule().config()
         );
         let key = cache::key(&[
             model.manifest().weights_hash.as_bytes(),
-            &model.bundle().graph_bytes()?,
+            &model.bundle().denoiser().graph_bytes()?,
             settings.as_bytes(),
         ]);
         let folder = cache::folder()?.join(cache::TRAJECTORIES);

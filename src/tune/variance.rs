@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use super::teacher::Teacher;
 use super::{GROUP, Metered};
 use crate::bundle::tables;
-use crate::pipeline::photo;
+use crate::pipeline::{album, photo};
 use crate::process::{Rounding, Schedule};
 use crate::sampler::{CleanVariances, Denoiser, Generator};
 use crate::{Model, Spacing, Stage};
@@ -32,28 +32,18 @@ pub fn estimate_variances(model: &mut Model, data: Option<&Path>) -> Result<Path
 
 /// Pictures spread evenly over the folder's files, and repeated if there are too few.
 fn read_pictures(model: &Model, folder: &Path) -> Result<Vec<f32>> {
-    let mut paths = Vec::new();
-    let is_shown =
-        |entry: &walkdir::DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
-    for entry in walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_shown)
-    {
-        let entry = entry.with_context(|| format!("cannot list --data {}", folder.display()))?;
-        let is_picture = image::ImageFormat::from_path(entry.path()).is_ok_and(|format| format.reading_enabled());
-        paths.extend((is_picture && entry.file_type().is_file()).then(|| entry.into_path()));
-    }
-    let mut images = Vec::new();
+    let (mut paths, mut images) = (Vec::new(), Vec::new());
+    let mut skipped = album::for_each_picture(folder, false, |path, _| {
+        paths.push(path);
+        Ok(())
+    })?;
     for path in paths.iter().step_by((paths.len() / IMAGES).max(1)).take(IMAGES) {
         match photo::open(path) {
             Ok(picture) => images.push(photo::to_image(&picture, model.shape())?),
-            Err(error) => model.progress().note(&format!("skipped a file: {error}")),
+            Err(error) => skipped.add("damaged", error),
         }
     }
-    ensure!(
-        !images.is_empty(),
-        "--data {} holds no PNG, JPEG, WebP, BMP or GIF picture that can be read",
-        folder.display()
-    );
-    model.progress().note(&format!("using {} of the {} pictures in {}", images.len(), paths.len(), folder.display()));
+    skipped.report(images.len(), folder, model.progress())?;
     Ok(images.iter().cycle().take(IMAGES).flatten().copied().collect())
 }
 

@@ -11,20 +11,23 @@ mod operand;
 mod pack;
 mod program;
 mod runner;
+mod step;
 mod store;
+pub mod tape;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail, ensure};
 
 use self::machine::Machine;
-use self::runner::Runner;
+use self::program::Inputs;
+use self::runner::{Runner, floats};
 use super::{DeviceOptions, LayerCost, Network, Precision};
-use crate::bundle::Bundle;
+use crate::bundle::Component;
+use crate::bundle::onnx::Signature;
 use crate::error::require;
-use crate::kernels::{Engine, InstructionSet, Pool, level2_cache_bytes};
-use crate::sampler::Denoiser;
+use crate::kernels::{Engine, InstructionSet, level2_cache_bytes};
 use crate::{InvalidRequest, Progress};
 
 pub use store::pack_into_bundle;
@@ -36,9 +39,9 @@ pub struct CpuNetwork {
     runner: Runner,
     machine: Arc<Mutex<Machine>>,
     engine: Engine,
-    image_len: usize,
-    /// The timestep whose results the machine still holds.
-    last_timestep: Option<f32>,
+    signature: Signature,
+    /// The last two values of each shared input, whose results the machine still holds.
+    remembered: Vec<[Vec<f32>; 2]>,
     evaluations: u32,
     elapsed: Duration,
 }
@@ -58,55 +61,99 @@ fn lock(machine: &Mutex<Machine>) -> MutexGuard<'_, Machine> {
     machine.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn engine(options: &DeviceOptions) -> Result<Engine> {
+    let instructions = options.instructions.unwrap_or_else(InstructionSet::best);
+    let lacks = || format!("--instructions is {instructions}, which this CPU lacks; `fewstep info` lists what it has");
+    let engine = Engine::new(instructions, is_half(instructions, options.precision)?, level2_cache_bytes());
+    Ok(engine.ok_or_else(|| InvalidRequest(lacks()))?)
+}
+
+impl Precision {
+    fn of(engine: Engine) -> Self {
+        if engine.layout().encoding.is_scaled() { Self::Half } else { Self::F32 }
+    }
+}
+
+/// The value that a network's last convolution reads, before any norm, and its channels.
+pub fn last_features(network: &Component, signature: &Signature) -> Result<(String, usize)> {
+    let (program, _) = fuse::compile(network.graph()?, signature)?;
+    let last = program.steps.iter().rev().find(|step| matches!(step.op, program::Op::Conv(_)));
+    let reading = last
+        .and_then(|step| step.op.reading())
+        .filter(|reading| reading.size == signature.inputs[0].1[1..] && !reading.upsample);
+    match reading.map(|reading| &reading.sources[..]) {
+        Some(&[map]) => Ok((program.maps[map].name.clone(), program.maps[map].order.channels())),
+        _ => bail!("this network does not end in a convolution of one feature map, so it has no place for a head"),
+    }
+}
+
 impl CpuNetwork {
-    pub fn load(bundle: &Bundle, shape: [usize; 3], options: &DeviceOptions, progress: &Progress) -> Result<Self> {
-        let instructions = options.instructions.unwrap_or_else(InstructionSet::best);
-        let engine = Engine::new(instructions, is_half(instructions, options.precision)?, level2_cache_bytes())
-            .ok_or_else(|| {
-                InvalidRequest(format!(
-                    "--instructions is {instructions}, which this CPU lacks; `fewstep info` lists what it has"
-                ))
-            })?;
-        let (mut program, graph) = store::program(bundle, shape)?;
-        let weights = store::packed_weights(bundle, &mut program, engine.layout(), progress)?;
-        let pool = Pool::new(options.thread_count()).context("cannot start the threads; lower --threads")?;
-        let machine = Arc::new(Mutex::new(Machine::new(program, engine, pool, weights)?));
-        let runner = Runner::new(graph, bundle, shape, &machine)?;
+    pub fn load(
+        network: &Component,
+        signature: &Signature,
+        options: &DeviceOptions,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let (engine, threads) = (engine(options)?, options.thread_count());
+        let (mut program, graph) = store::program(network, signature)?;
+        let weights = store::packed_weights(network, &mut program, (engine.layout(), threads), progress)?;
+        let machine = Arc::new(Mutex::new(Machine::new(program, engine, threads, weights)?));
         Ok(Self {
-            runner,
+            runner: Runner::new(graph, network, signature, Some(&machine))?,
             machine,
             engine,
-            image_len: shape.iter().product(),
-            last_timestep: None,
+            signature: signature.clone(),
+            remembered: vec![Default::default(); signature.inputs.len()],
             evaluations: 0,
             elapsed: Duration::ZERO,
         })
     }
+
+    /// Tells the machine which of the shared inputs have changed.
+    fn share(&mut self, inputs: &[&[f32]]) {
+        let mut machine = lock(&self.machine);
+        // Steps that a failed evaluation did not reach hold nothing.
+        if machine.changed != 1 {
+            self.remembered.iter_mut().flatten().for_each(Vec::clear);
+            machine.changed = Inputs::MAX;
+        }
+        for (index, (&values, [last, before])) in inputs.iter().zip(&mut self.remembered).enumerate().skip(1) {
+            if values != last {
+                std::mem::swap(last, before);
+                machine.alternate(index, values != last);
+                values.clone_into(last);
+            }
+        }
+    }
 }
 
-impl Denoiser for CpuNetwork {
-    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        for (sample, prediction) in
-            samples.chunks_exact(self.image_len).zip(predictions.chunks_exact_mut(self.image_len))
-        {
+impl Network for CpuNetwork {
+    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
+        self.share(inputs);
+        for image in 0..inputs[0].len() / self.signature.input_len(0) {
             let start = Instant::now();
-            lock(&self.machine).same_timestep = self.last_timestep.take() == Some(timestep);
-            self.runner.run(sample, timestep, prediction)?;
-            self.last_timestep = Some(timestep);
+            let results = self.runner.run(&self.signature.item(inputs, image))?;
+            lock(&self.machine).changed = 1;
+            for ((result, output), (_, shape)) in results.iter().zip(&mut *outputs).zip(&self.signature.outputs) {
+                ensure!(
+                    result.shape().strip_prefix(&[1]) == Some(shape),
+                    "the network returns the shape {:?} in place of {shape:?}",
+                    result.shape()
+                );
+                output[image * result.len()..][..result.len()].copy_from_slice(floats(result)?);
+            }
             self.evaluations = self.evaluations.saturating_add(1);
             self.elapsed += start.elapsed();
         }
         Ok(())
     }
-}
 
-impl Network for CpuNetwork {
     fn batch_size(&self) -> usize {
         BATCH_SIZE
     }
 
     fn precision(&self) -> Precision {
-        if self.engine.layout().encoding.is_scaled() { Precision::Half } else { Precision::F32 }
+        Precision::of(self.engine)
     }
 
     fn device(&self) -> String {

@@ -105,6 +105,17 @@ impl Order {
             && Self::new(varying.flat_map(|(axis, _)| axis).copied()) == Self::planar(self.channels(), 1)
     }
 
+    /// Writes row-major values as a stored feature map.
+    pub fn store(&self, values: &[f32], map: &mut [f32]) {
+        map.fill(0.0);
+        self.for_each(|index, place| map[place] = values[index]);
+    }
+
+    /// Reads a stored feature map as row-major values.
+    pub fn load(&self, map: &[f32], values: &mut [f32]) {
+        self.for_each(|index, place| values[index] = map[place]);
+    }
+
     /// Calls `visit` with each element's row-major index and its place in a stored feature map.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
         fn walk(factors: &[Factor], row: usize, place: usize, index: &mut usize, visit: &mut impl FnMut(usize, usize)) {

@@ -1,18 +1,17 @@
 //! A program's weights in the layout of one instruction set and precision, as one mappable file.
 
-use std::collections::HashMap;
 use std::io::Write;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use memmap2::Mmap;
 
 use super::program::{Constant, Form, Program, Weight};
-use crate::bundle::{Bundle, cache};
-use crate::kernels::{Layout, padded};
+use crate::bundle::{Component, cache};
+use crate::kernels::{Engine, Layout, Pool, padded};
 use crate::{Progress, Stage};
 
 /// Raise this when the same program and layout pack to other bytes.
-const LAYOUT_VERSION: u8 = 1;
+const LAYOUT_VERSION: u8 = 2;
 const HEADER_BYTES: usize = 64;
 
 /// A file of packed weights that may not exist yet.
@@ -25,22 +24,15 @@ pub struct Pack<'a> {
 
 impl<'a> Pack<'a> {
     /// Tells each of the program's weights where it will lie.
-    pub fn lay_out(program: &'a mut Program, bundle: &Bundle, layout: Layout) -> Result<Self> {
+    pub fn lay_out(program: &'a mut Program, network: &Component, layout: Layout) -> Result<Self> {
         let (mut weights, mut words) = (program.weights(), 0);
         for weight in &mut weights {
-            let len = match &weight.form {
-                Form::Filters(filters) => filters.panels(layout) * filters.panel_len(layout),
-                Form::Channels(counts) => counts.iter().copied().map(padded).sum(),
-            };
+            let len = weight.form.packed_len(layout);
             weight.words = words..words + len;
             words += padded(len);
         }
         // Image sizes that choose the same algorithms share a pack.
-        let key = cache::key(&[
-            &[LAYOUT_VERSION],
-            bundle.manifest().weights_hash.as_bytes(),
-            &serde_json::to_vec(&(layout, &weights))?,
-        ]);
+        let key = cache::key(&[&[LAYOUT_VERSION], network.hash.as_bytes(), &serde_json::to_vec(&(layout, &weights))?]);
         Ok(Self { weights, layout, key, words })
     }
 
@@ -61,17 +53,15 @@ impl<'a> Pack<'a> {
         (file.len() == self.file_len() && file.starts_with(self.header().as_bytes())).then_some(PackedWeights(file))
     }
 
-    /// Packs one panel at a time, so memory does not grow with the model.
-    pub fn write(&self, bundle: &Bundle, to: &mut dyn Write, progress: &Progress) -> Result<()> {
-        bundle.verify()?;
-        let (graph, stored) = (bundle.graph()?.graph.unwrap_or_default(), bundle.weights()?);
-        let tensors: HashMap<&str, _> = graph.initializer.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+    /// Packs a few panels at a time, so memory does not grow with the model.
+    pub fn write(&self, network: &Component, threads: usize, to: &mut dyn Write, progress: &Progress) -> Result<()> {
+        let stored = network.verified_weights()?;
+        let (engine, mut pool, mut scratch) = (Engine::for_packing(self.layout), Pool::new(threads)?, Vec::new());
         to.write_all(self.header().as_bytes())?;
         let mut words = Vec::new();
         for weight in &self.weights {
             let values = match &weight.constant {
-                Constant::Stored(name) => stored
-                    .values(tensors.get(name.as_str()).with_context(|| format!("the graph has no tensor `{name}`"))?)?,
+                Constant::Stored(name) => stored.values(name),
                 Constant::Inline(values) => values,
             };
             match &weight.form {
@@ -82,14 +72,22 @@ impl<'a> Pack<'a> {
                         values.len(),
                         filters.count()
                     );
-                    words.resize(filters.panel_len(self.layout), 0.0);
-                    for panel in 0..filters.panels(self.layout) {
-                        filters.pack_panel(self.layout, values, panel, &mut words);
+                    let panels = filters.panels(self.layout);
+                    scratch.resize(filters.packing_scratch_len(threads), 0.0);
+                    for first in (0..panels).step_by(threads) {
+                        let panels = first..panels.min(first + threads);
+                        words.resize(panels.len() * filters.panel_len(self.layout), 0.0);
+                        filters.pack((engine, &mut pool), self.layout, (values, panels), &mut words, &mut scratch);
                         to.write_all(bytemuck::cast_slice(&words))?;
                     }
                 }
-                Form::Channels(counts) => to.write_all(bytemuck::cast_slice(&spread(values, counts)))?,
+                Form::Channels(counts) => {
+                    words.resize(weight.words.len(), 0.0);
+                    spread(values, counts, &mut words);
+                    to.write_all(bytemuck::cast_slice(&words))?;
+                }
             }
+            stored.release();
             let padding = padded(weight.words.len()) - weight.words.len();
             to.write_all(&[0; 4 * padded(1)][..4 * padding])?;
             progress.advance(Stage::Pack, 4 * padded(weight.words.end), 4 * self.words);
@@ -99,16 +97,15 @@ impl<'a> Pack<'a> {
 }
 
 /// One value for each padded channel, from one for each channel or for each equal group of them.
-fn spread(values: &[f32], counts: &[usize]) -> Vec<f32> {
+pub fn spread(values: &[f32], counts: &[usize], mut words: &mut [f32]) {
     let group = counts.iter().sum::<usize>() / values.len().max(1);
     let mut channels = values.iter().flat_map(|&value| std::iter::repeat_n(value, group));
-    let mut words = Vec::new();
+    words.fill(0.0);
     for &count in counts {
-        let end = words.len() + padded(count);
-        words.extend(channels.by_ref().take(count));
-        words.resize(end, 0.0);
+        let (source, rest) = words.split_at_mut(padded(count));
+        source[..count].iter_mut().zip(&mut channels).for_each(|(word, value)| *word = value);
+        words = rest;
     }
-    words
 }
 
 pub struct PackedWeights(Mmap);

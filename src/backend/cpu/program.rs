@@ -5,13 +5,16 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::operand::Operand;
-use crate::kernels::{Attention, Conv, Filters};
+use crate::kernels::{Algorithm, Attention, Conv, Filters, Input, Layout, Pointwise, Source, padded};
 
 /// The operator that stands for a [`Segment`] in the graph that tract gets.
 pub const SEGMENT_OPERATOR: &str = "FewstepSegment";
 
 /// An index into [`Program::maps`].
 pub type MapId = usize;
+
+/// A bit for each of the graph's inputs. The first is the image; the others are shared by a batch.
+pub type Inputs = u8;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Program {
@@ -34,8 +37,15 @@ pub struct Step {
     pub name: String,
     pub op: Op,
     pub output: MapId,
-    /// Whether the result depends on the image. If not, it is kept while the timestep stays.
-    pub varies: bool,
+    /// The inputs that the result depends on.
+    pub depends: Inputs,
+}
+
+impl Step {
+    /// Whether the result depends on the image. If not, it is kept while the shared inputs stay.
+    pub fn varies(&self) -> bool {
+        self.depends & 1 == 1
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,6 +60,14 @@ pub enum Op {
     Attention {
         attention: Attention,
         inputs: [MapId; 3],
+    },
+    Pointwise {
+        pointwise: Pointwise,
+        inputs: Vec<MapId>,
+    },
+    LayerNorm {
+        input: MapId,
+        epsilon: f32,
     },
 }
 
@@ -111,6 +129,11 @@ impl Weight {
     pub fn new(constant: Constant, form: Form) -> Self {
         Self { constant, form, words: 0..0 }
     }
+
+    /// Its name, if it is in the bundle's weights.
+    pub fn name(&self) -> Option<&str> {
+        if let Constant::Stored(name) = &self.constant { Some(name) } else { None }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -127,28 +150,88 @@ pub enum Form {
     Channels(Vec<usize>),
 }
 
+impl Form {
+    pub fn packed_len(&self, layout: Layout) -> usize {
+        match self {
+            Self::Filters(filters) => filters.packed_len(layout),
+            Self::Channels(counts) => counts.iter().copied().map(padded).sum(),
+        }
+    }
+}
+
+impl ByChannel {
+    fn map(&self) -> Option<MapId> {
+        if let Self::Map(map) = self { Some(*map) } else { None }
+    }
+}
+
+impl Reading {
+    pub fn maps(&self) -> Vec<MapId> {
+        self.sources.iter().copied().chain(self.affine.iter().filter_map(|affine| affine.values.map())).collect()
+    }
+
+    /// `scale` and `shift` stand for the norm and the affine maps.
+    pub fn input<'a>(&self, sources: &'a [Source<'a>], scale: &'a [f32], shift: &'a [f32]) -> Input<'a> {
+        Input { sources, size: self.size, upsample: self.upsample, scale, shift, silu: self.silu }
+    }
+}
+
 impl Op {
     pub fn reading(&self) -> Option<&Reading> {
         match self {
             Self::Conv(op) => Some(&op.reading),
             Self::Resample { reading, .. } => Some(reading),
-            Self::Import(_) | Self::Attention { .. } => None,
+            _ => None,
         }
     }
 
     /// Every map that the operator reads.
     pub fn inputs(&self) -> Vec<MapId> {
-        let as_map = |values: &ByChannel| if let ByChannel::Map(map) = values { Some(*map) } else { None };
-        let mut inputs = match self {
-            Self::Conv(op) => op.biases.iter().filter_map(as_map).chain(op.residual).collect(),
+        match self {
+            Self::Conv(op) => {
+                op.biases.iter().filter_map(ByChannel::map).chain(op.residual).chain(op.reading.maps()).collect()
+            }
+            Self::Resample { reading, .. } => reading.maps(),
             Self::Attention { inputs, .. } => inputs.to_vec(),
-            Self::Import(_) | Self::Resample { .. } => Vec::new(),
-        };
-        if let Some(reading) = self.reading() {
-            inputs.extend(&reading.sources);
-            inputs.extend(reading.affine.iter().filter_map(|affine| as_map(&affine.values)));
+            Self::Pointwise { inputs, .. } => inputs.clone(),
+            Self::LayerNorm { input, .. } => vec![*input],
+            Self::Import(_) => Vec::new(),
         }
-        inputs
+    }
+
+    /// Every weight that the operator reads.
+    pub fn weights(&self) -> Vec<&Weight> {
+        let (biases, filters) =
+            if let Self::Conv(op) = self { (&op.biases[..], Some(&op.weights)) } else { (&[][..], None) };
+        let vectors =
+            self.reading().into_iter().flat_map(|reading| &reading.affine).map(|affine| &affine.values).chain(biases);
+        vectors
+            .filter_map(|values| if let ByChannel::Weight(weight) = values { Some(weight) } else { None })
+            .chain(filters)
+            .collect()
+    }
+
+    /// Its kernel and shape, and the operations that a direct computation would need.
+    pub fn describe(&self) -> (String, usize) {
+        match self {
+            Self::Import(_) => ("copy from tract".into(), 0),
+            Self::Resample { .. } => ("resample".into(), 0),
+            Self::Pointwise { .. } => ("pointwise".into(), 0),
+            Self::LayerNorm { .. } => ("layer norm".into(), 0),
+            Self::Attention { attention: attention @ Attention { heads, head_size, queries, keys, .. }, .. } => {
+                (format!("attention {heads}x{head_size} on {queries}x{keys} tokens"), attention.operations())
+            }
+            Self::Conv(op) => {
+                let (filters, [height, width]) = (&op.conv.filters, op.conv.size);
+                let method = match filters.algorithm {
+                    Algorithm::Direct => format!("direct {}x{}", filters.kernel[0], filters.kernel[1]),
+                    Algorithm::Winograd2 => "winograd F(2)".into(),
+                    Algorithm::Winograd4 => "winograd F(4)".into(),
+                };
+                let inputs: usize = filters.inputs.iter().sum();
+                (format!("{method} {inputs}>{} at {height}x{width}", filters.outputs), op.conv.operations())
+            }
+        }
     }
 }
 
@@ -160,7 +243,7 @@ impl Program {
             let (reading, biases, filters) = match &mut step.op {
                 Op::Conv(op) => (&mut op.reading, &mut op.biases[..], Some(&mut op.weights)),
                 Op::Resample { reading, .. } => (reading, &mut [][..], None),
-                Op::Import(_) | Op::Attention { .. } => continue,
+                _ => continue,
             };
             let vectors = reading.affine.iter_mut().map(|affine| &mut affine.values).chain(biases);
             weights.extend(

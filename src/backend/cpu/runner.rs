@@ -3,33 +3,42 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tract_onnx::pb::ModelProto;
 use tract_onnx::tract_hir::internal::*;
 
 use super::lock;
 use super::machine::Machine;
 use super::program::SEGMENT_OPERATOR;
-use crate::bundle::{Bundle, onnx};
+use crate::bundle::Component;
+use crate::bundle::onnx::{self, Signature};
 
 pub struct Runner {
     state: TypedSimpleState,
-    shape: [usize; 4],
+    shapes: Vec<Vec<usize>>,
     stock_operators: String,
 }
 
+pub fn floats(value: &TValue) -> Result<&[f32]> {
+    value.try_as_plain_ram()?.as_slice()
+}
+
 impl Runner {
+    /// `machine` runs the graph's segments, if it has any.
     pub fn new(
         mut model: ModelProto,
-        bundle: &Bundle,
-        shape: [usize; 3],
-        machine: &Arc<Mutex<Machine>>,
+        network: &Component,
+        signature: &Signature,
+        machine: Option<&Arc<Mutex<Machine>>>,
     ) -> Result<Self> {
         let graph = model.graph.get_or_insert_default();
         // Only the weights of operators that are not fused are left, and tract copies those.
-        for tensor in graph.initializer.iter_mut().filter(|tensor| onnx::is_external(tensor)) {
-            *tensor =
-                onnx::tensor(&tensor.name, onnx::FLOAT, &onnx::shape(tensor)?.0, bundle.weights()?.values(tensor)?);
+        if graph.initializer.iter().any(onnx::is_external) {
+            let weights = network.weights()?;
+            for tensor in graph.initializer.iter_mut().filter(|tensor| onnx::is_external(tensor)) {
+                *tensor =
+                    onnx::tensor(&tensor.name, onnx::FLOAT, weights.shape(&tensor.name), weights.values(&tensor.name));
+            }
         }
         let stock: BTreeSet<&str> =
             graph.node.iter().map(|node| node.op_type.as_str()).filter(|&op| op != SEGMENT_OPERATOR).collect();
@@ -39,7 +48,7 @@ impl Runner {
 
         let build = || -> Result<TypedSimpleState> {
             let mut parsed = tract_onnx::onnx().model_for_proto_model(&model)?;
-            for (index, name) in segments.iter().enumerate() {
+            for ((index, name), machine) in segments.iter().enumerate().zip(machine.into_iter().cycle()) {
                 let exports = lock(machine).program().segments[index].exports.clone();
                 let node = parsed.node_id_by_name(name)?;
                 parsed.node_mut(node).op = expand(SegmentNode { index, exports, machine: Arc::clone(machine) });
@@ -47,7 +56,8 @@ impl Runner {
             parsed.into_optimized()?.into_runnable()?.spawn()
         };
         let state = build().context("the CPU back end cannot run this graph; --backend ort may")?;
-        Ok(Self { state, shape: [1, shape[0], shape[1], shape[2]], stock_operators })
+        let shapes = signature.inputs.iter().map(|(_, shape)| [&[1], &shape[..]].concat()).collect();
+        Ok(Self { state, shapes, stock_operators })
     }
 
     /// The kinds of operator that are not fused.
@@ -55,17 +65,11 @@ impl Runner {
         &self.stock_operators
     }
 
-    pub fn run(&mut self, sample: &[f32], timestep: f32, prediction: &mut [f32]) -> Result<()> {
-        let outputs =
-            self.state.run(tvec![Tensor::from_shape(&self.shape, sample)?.into(), tensor1(&[timestep]).into()])?;
-        ensure!(
-            outputs[0].shape() == self.shape,
-            "the network returns the shape {:?} for an input of {:?}",
-            outputs[0].shape(),
-            self.shape
-        );
-        prediction.copy_from_slice(outputs[0].try_as_plain_ram()?.as_slice()?);
-        Ok(())
+    /// The outputs for one image's inputs.
+    pub fn run(&mut self, inputs: &[&[f32]]) -> Result<TVec<TValue>> {
+        let tensors =
+            self.shapes.iter().zip(inputs).map(|(shape, values)| Ok(Tensor::from_shape(shape, values)?.into()));
+        self.state.run(tensors.collect::<Result<_>>()?)
     }
 }
 
@@ -149,8 +153,7 @@ impl EvalOp for SegmentNode {
     not_out_of_plan!();
 
     fn eval(&self, _context: &EvalContext, inputs: TVec<TValue>) -> Result<TVec<TValue>> {
-        let imports: TVec<&[f32]> =
-            inputs[1..].iter().map(|input| input.try_as_plain_ram()?.as_slice()).collect::<Result<_>>()?;
+        let imports: TVec<&[f32]> = inputs[1..].iter().map(floats).collect::<Result<_>>()?;
         let mut machine = lock(&self.machine);
         machine.run(self.index, &imports);
         let mut outputs = tvec![tensor0(0f32).into()];

@@ -11,26 +11,27 @@ use super::pack::{Pack, PackedWeights};
 use super::program::Program;
 use super::{fuse, is_half};
 use crate::Progress;
-use crate::backend::Precision;
-use crate::bundle::{Bundle, PACKED, cache, files};
+use crate::backend::{DeviceOptions, Precision};
+use crate::bundle::onnx::Signature;
+use crate::bundle::{Component, PACKED, cache, files};
 use crate::kernels::{InstructionSet, Layout};
 
 /// Raise this when the same graph compiles to another program.
-const COMPILER_REVISION: u8 = 1;
+const COMPILER_REVISION: u8 = 2;
 
 fn cache_folder() -> Result<PathBuf> {
     Ok(cache::folder()?.join(PACKED))
 }
 
 /// The first file of this name that `accept` takes. A damaged or outdated one is passed over.
-fn find<T>(bundle: &Bundle, name: &str, accept: impl Fn(Mmap) -> Option<T>) -> Option<T> {
-    let mut folders = [bundle.folder().join(PACKED)].into_iter().chain(cache_folder());
+fn find<T>(network: &Component, name: &str, accept: impl Fn(Mmap) -> Option<T>) -> Option<T> {
+    let mut folders = [network.folder.join(PACKED)].into_iter().chain(cache_folder());
     folders.find_map(|folder| accept(files::map(&folder.join(name)).ok()?))
 }
 
-fn program_name(bundle: &Bundle, shape: [usize; 3]) -> Result<String> {
-    let key = cache::key(&[&[COMPILER_REVISION], &bundle.graph_bytes()?, format!("{shape:?}").as_bytes()]);
-    Ok(format!("{}x{}-{key}.program", shape[2], shape[1]))
+fn program_name(network: &Component, signature: &Signature) -> Result<String> {
+    let key = cache::key(&[&[COMPILER_REVISION], &network.graph_bytes()?, format!("{signature:?}").as_bytes()]);
+    Ok(format!("{}-{key}.program", network.role))
 }
 
 /// A program's file is the graph for tract, with the program as its doc string, and then a checksum.
@@ -45,13 +46,13 @@ fn read_program(file: Mmap) -> Option<(Program, ModelProto)> {
     Some((serde_json::from_str(&std::mem::take(&mut graph.doc_string)).ok()?, graph))
 }
 
-/// The program for images of `shape`, and the graph that tract runs it in.
-pub fn program(bundle: &Bundle, shape: [usize; 3]) -> Result<(Program, ModelProto)> {
-    let name = program_name(bundle, shape)?;
-    if let Some(found) = find(bundle, &name, read_program) {
+/// The program for this signature, and the graph that tract runs it in.
+pub fn program(network: &Component, signature: &Signature) -> Result<(Program, ModelProto)> {
+    let name = program_name(network, signature)?;
+    if let Some(found) = find(network, &name, read_program) {
         return Ok(found);
     }
-    let compiled = fuse::compile(bundle.graph()?, shape)?;
+    let compiled = fuse::compile(network.graph()?, signature)?;
     // Without a cache, a start only takes a little longer.
     let _ = cache_folder()
         .and_then(|folder| cache::lock(&folder).and_then(|_lock| write_program(&folder.join(name), &compiled)));
@@ -59,26 +60,26 @@ pub fn program(bundle: &Bundle, shape: [usize; 3]) -> Result<(Program, ModelProt
 }
 
 pub fn packed_weights(
-    bundle: &Bundle,
+    network: &Component,
     program: &mut Program,
-    layout: Layout,
+    (layout, threads): (Layout, usize),
     progress: &Progress,
 ) -> Result<PackedWeights> {
-    let pack = Pack::lay_out(program, bundle, layout)?;
-    let found = || find(bundle, &pack.file_name(), |file| pack.accept(file));
+    let pack = Pack::lay_out(program, network, layout)?;
+    let found = || find(network, &pack.file_name(), |file| pack.accept(file));
     let cached = || -> Result<PackedWeights> {
         let folder = cache_folder()?;
         let _lock = cache::lock(&folder)?;
         // Another process may have packed it while this one waited.
         if found().is_none() {
-            files::write_whole(&folder.join(pack.file_name()), |file| pack.write(bundle, file, progress))?;
+            files::write_whole(&folder.join(pack.file_name()), |file| pack.write(network, threads, file, progress))?;
         }
         found().context("the packed weights vanished")
     };
     found().map_or_else(cached, Ok).or_else(|reason| {
         let megabytes = pack.file_len() / 1_000_000;
         let mut memory = MmapMut::map_anon(pack.file_len()).with_context(|| format!("there is no room for {megabytes} MB of weights"))?;
-        pack.write(bundle, &mut &mut memory[..], progress)?;
+        pack.write(network, threads, &mut &mut memory[..], progress)?;
         progress.note(&format!("{reason}. The weights are packed in {megabytes} MB of memory instead; `fewstep export --pack` stores them in the bundle"));
         pack.accept(memory.make_read_only()?).context("the packed weights are incomplete")
     })
@@ -86,17 +87,17 @@ pub fn packed_weights(
 
 /// Stores in the bundle all that a CPU with `instructions` needs to start without a cache.
 pub fn pack_into_bundle(
-    bundle: &Bundle,
-    instructions: InstructionSet,
-    precision: Precision,
+    network: &Component,
+    signature: &Signature,
+    (instructions, precision): (InstructionSet, Precision),
     progress: &Progress,
 ) -> Result<()> {
     let layout =
         instructions.layout(is_half(instructions, precision)?).context("these instructions lack this precision")?;
-    let (folder, shape) = (bundle.folder().join(PACKED), bundle.manifest().sample_shape);
-    let mut compiled = fuse::compile(bundle.graph()?, shape)?;
+    let (folder, threads) = (network.folder.join(PACKED), DeviceOptions::default().thread_count());
+    let mut compiled = fuse::compile(network.graph()?, signature)?;
     std::fs::create_dir_all(&folder).with_context(|| files::cannot_write(&folder))?;
-    write_program(&folder.join(program_name(bundle, shape)?), &compiled)?;
-    let pack = Pack::lay_out(&mut compiled.0, bundle, layout)?;
-    files::write_whole(&folder.join(pack.file_name()), |file| pack.write(bundle, file, progress))
+    write_program(&folder.join(program_name(network, signature)?), &compiled)?;
+    let pack = Pack::lay_out(&mut compiled.0, network, layout)?;
+    files::write_whole(&folder.join(pack.file_name()), |file| pack.write(network, threads, file, progress))
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::bundle::{Bundle, PACKED, cache, files};
+use crate::bundle::{Component, PACKED, cache, files};
 
 /// Written last, so that an engine cut short by a power failure is never loaded.
 const COMPLETE: &str = "complete";
@@ -18,18 +18,14 @@ pub struct EngineFolder {
 }
 
 /// The folder's name. ONNX Runtime names the files within it by GPU and TensorRT version.
-pub fn name(bundle: &Bundle, shape: [usize; 4], half: bool, library: &str) -> Result<String> {
-    let settings = format!("{shape:?} {half} {library}");
-    Ok(format!(
-        "tensorrt-{}",
-        cache::key(&[bundle.manifest().weights_hash.as_bytes(), &bundle.graph_bytes()?, settings.as_bytes()])
-    ))
+pub fn name(network: &Component, settings: &str) -> Result<String> {
+    Ok(format!("tensorrt-{}", cache::key(&[network.hash.as_bytes(), &network.graph_bytes()?, settings.as_bytes()])))
 }
 
 impl EngineFolder {
     /// The finished folder in the bundle or in the cache, or else an empty one in the cache.
-    pub fn find(bundle: &Bundle, name: &str) -> Result<Self> {
-        let in_bundle = bundle.folder().join(PACKED).join(name);
+    pub fn find(bundle: &Path, name: &str) -> Result<Self> {
+        let in_bundle = bundle.join(PACKED).join(name);
         if in_bundle.join(COMPLETE).exists() {
             return Ok(Self { path: in_bundle, building: None });
         }

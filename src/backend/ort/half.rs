@@ -6,13 +6,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::Result;
 use half::f16;
 use tract_onnx::pb::tensor_proto::DataType;
 use tract_onnx::pb::{GraphProto, NodeProto};
 
 use crate::bundle::onnx::{self, Attribute, FLOAT};
-use crate::bundle::{PREDICTION, SAMPLE, Weights};
+use crate::bundle::{SAMPLE, Weights};
 
 const HALF: i32 = DataType::Float16 as i32;
 
@@ -55,7 +54,7 @@ impl Rewriter {
 }
 
 /// Afterwards the graph holds its own weights.
-pub fn convert(graph: &mut GraphProto, weights: &Weights) -> Result<()> {
+pub fn convert(graph: &mut GraphProto, weights: &Weights) {
     let stored: HashSet<String> =
         graph.initializer.iter().filter(|tensor| onnx::is_external(tensor)).map(|tensor| tensor.name.clone()).collect();
     let mut varying = HashSet::from([SAMPLE.to_owned()]);
@@ -87,22 +86,21 @@ pub fn convert(graph: &mut GraphProto, weights: &Weights) -> Result<()> {
         }
         rewriter.nodes.push(node);
     }
-    rewriter.restore(PREDICTION);
+    graph.output.iter().for_each(|output| rewriter.restore(&output.name));
     // A node is named after its output, and a cast may now have taken that name.
     rewriter.nodes.iter_mut().for_each(|node| node.name.clear());
 
     let read: HashSet<&str> = rewriter.nodes.iter().flat_map(onnx::reads).collect();
     for tensor in graph.initializer.extract_if(.., |tensor| onnx::is_external(tensor)).collect::<Vec<_>>() {
         let (shape, values, half_name) =
-            (onnx::shape(&tensor)?.0, weights.values(&tensor)?, &rewriter.halves[&tensor.name]);
+            (weights.shape(&tensor.name), weights.values(&tensor.name), &rewriter.halves[&tensor.name]);
         if read.contains(half_name.as_str()) {
             let halves: Vec<f16> = values.iter().copied().map(f16::from_f32).collect();
-            graph.initializer.push(onnx::tensor(half_name, HALF, &shape, &halves));
+            graph.initializer.push(onnx::tensor(half_name, HALF, shape, &halves));
         }
         if read.contains(tensor.name.as_str()) {
-            graph.initializer.push(onnx::tensor(&tensor.name, FLOAT, &shape, values));
+            graph.initializer.push(onnx::tensor(&tensor.name, FLOAT, shape, values));
         }
     }
     graph.node = rewriter.nodes;
-    Ok(())
 }

@@ -18,8 +18,8 @@ use self::library::Runtime;
 use self::providers::Tuning;
 use super::{Backend, DeviceOptions, Network, Precision};
 use crate::Progress;
-use crate::bundle::{Bundle, GRAPH, PACKED, SAMPLE, onnx};
-use crate::sampler::Denoiser;
+use crate::bundle::onnx::{self, Signature};
+use crate::bundle::{Component, PACKED, Role, SAMPLE};
 
 /// A GPU is kept busy by about this many pixels at once, and takes at most this many images.
 const BATCH_PIXELS: usize = 1 << 16;
@@ -55,32 +55,38 @@ pub fn probe(backend: Backend) -> Result<String> {
     if backend == Backend::Tensorrt {
         session = builder(runtime, Backend::Cuda, 1, None)?;
     }
-    let started = session.commit_from_memory(&binding::copying_model(&[(SAMPLE, &[1])]));
+    let started = session.commit_from_memory(&binding::copying_model(&[(SAMPLE.into(), Vec::new())], 1));
     started.map_err(|error| providers::cannot_start(runtime, backend, error))?;
     Ok(format!("{} at {}", describe(runtime), runtime.path.display()))
 }
 
 /// Builds a TensorRT engine for this machine's GPU and `count` images at a time, in the bundle.
-pub fn pack_tensorrt(bundle: &Bundle, count: usize, precision: Precision, progress: &Progress) -> Result<()> {
+pub fn pack_tensorrt(
+    network: &Component,
+    signature: &Signature,
+    count: usize,
+    precision: Precision,
+    progress: &Progress,
+) -> Result<()> {
     let options = DeviceOptions { backend: Backend::Tensorrt, precision, ..Default::default() };
-    let place = |name: &str| EngineFolder::within(&bundle.folder().join(PACKED), name);
-    OrtNetwork::start(bundle, bundle.manifest().sample_shape, count, &options, progress, place).map(drop)
+    let place = |name: &str| EngineFolder::within(&network.folder.join(PACKED), name);
+    OrtNetwork::start(network, signature, count, &options, progress, place).map(drop)
 }
 
 impl OrtNetwork {
     pub fn load(
-        bundle: &Bundle,
-        shape: [usize; 3],
+        network: &Component,
+        signature: &Signature,
         count: usize,
         options: &DeviceOptions,
         progress: &Progress,
     ) -> Result<Self> {
-        Self::start(bundle, shape, count, options, progress, |name| EngineFolder::find(bundle, name))
+        Self::start(network, signature, count, options, progress, |name| EngineFolder::find(&network.folder, name))
     }
 
     fn start(
-        bundle: &Bundle,
-        [channels, height, width]: [usize; 3],
+        network: &Component,
+        signature: &Signature,
         count: usize,
         options: &DeviceOptions,
         progress: &Progress,
@@ -91,69 +97,60 @@ impl OrtNetwork {
             .and_then(|_| library::runtime())
             .with_context(|| format!("--backend {backend} does not work here"))?;
         let on_nvidia = matches!(backend, Backend::Cuda | Backend::Tensorrt);
-        let half = options.precision == Precision::Half || options.precision == Precision::Auto && on_nvidia;
+        // The text encoder runs once, and the autoencoders' activations overflow fp16.
+        let is_asked = options.precision == Precision::Half || options.precision == Precision::Auto && on_nvidia;
+        let half = is_asked && network.role == Role::Denoiser;
 
-        let mut model = bundle.graph()?;
+        let (mut model, path) = (network.graph()?, network.graph_path());
         let graph = model.graph.get_or_insert_default();
         providers::check_graph(backend, graph)?;
-        let dims = graph.input.first().and_then(onnx::declared).with_context(|| bundle.damaged(GRAPH))?.1.to_vec();
+        let first = graph.input.first().and_then(onnx::declared);
+        let dims = first.with_context(|| network.damaged(&network.role.graph_file()))?.1.to_vec();
         // Powers of two keep the number of TensorRT engines small.
         let batches = backend != Backend::Ort && dims.first().and_then(onnx::fixed_size).is_none();
-        let batch = if batches {
-            count.next_power_of_two().min(BATCH_PIXELS / (height * width)).clamp(1, LARGEST_BATCH)
-        } else {
-            1
-        };
-        let shape = [batch, channels, height, width];
+        let pixels: usize = signature.inputs[0].1[1..].iter().product();
+        let batch =
+            if batches { count.next_power_of_two().min(BATCH_PIXELS / pixels).clamp(1, LARGEST_BATCH) } else { 1 };
 
-        let engine = match backend {
-            Backend::Tensorrt => Some(engine_folder(&engines::name(
-                bundle,
-                shape,
-                half,
-                &format!("{} {}", describe(runtime), ort::info()),
-            )?)?),
-            _ => None,
-        };
+        let settings = format!("{signature:?} {batch} {half} {} {}", describe(runtime), ort::info());
+        let engine =
+            (backend == Backend::Tensorrt).then(|| engine_folder(&engines::name(network, &settings)?)).transpose()?;
         if engine.as_ref().is_some_and(EngineFolder::needs_building) {
-            bundle.verify()?;
+            network.verified_weights()?;
             progress.note("building a TensorRT engine for this model, size and batch; that happens once, and can take several minutes");
         }
-        let tuning = Tuning { half, shape, engine_folder: engine.as_ref().map(|engine| engine.path.as_path()) };
-        let mut network = builder(runtime, backend, options.thread_count(), Some(&tuning))?;
-        for (dim, size) in dims.iter().zip(shape) {
+        let tuning =
+            Tuning { half, signature, batch, engine_folder: engine.as_ref().map(|engine| engine.path.as_path()) };
+        let mut session = builder(runtime, backend, options.thread_count(), Some(&tuning))?;
+        for (dim, size) in dims.iter().zip([batch].iter().chain(&signature.inputs[0].1)) {
             if let Some(dimension::Value::DimParam(name)) = &dim.value {
-                network = network.with_dimension_override(name, size as i64).map_err(ort::Error::<()>::from)?;
+                session = session.with_dimension_override(name, *size as i64).map_err(ort::Error::<()>::from)?;
             }
         }
         // TensorRT lowers the precision itself, layer by layer.
         let session = if half && backend != Backend::Tensorrt {
-            half::convert(graph, &bundle.weights()?).with_context(|| bundle.damaged(crate::bundle::WEIGHTS))?;
-            let bytes = std::mem::take(&mut model).encode_to_vec();
-            network.commit_from_memory(&bytes)
+            half::convert(graph, &network.weights()?);
+            session.commit_from_memory(&std::mem::take(&mut model).encode_to_vec())
         } else {
-            network.commit_from_file(bundle.folder().join(GRAPH))
+            session.commit_from_file(&path)
         };
-        let session = session
-            .with_context(|| format!("--backend {backend} cannot run {}", bundle.folder().join(GRAPH).display()))?;
+        let session = session.with_context(|| format!("--backend {backend} cannot run {}", path.display()))?;
 
         let cuda_session = |model: &[u8]| Ok(builder(runtime, Backend::Cuda, 1, None)?.commit_from_memory(model)?);
-        let mut binding = Binding::new(session, shape, on_nvidia.then_some(cuda_session))?;
+        let mut binding = Binding::new(session, signature, batch, on_nvidia.then_some(cuda_session))?;
         if let Some(engine) = engine {
-            binding.run(&[], 1.0, &mut [])?;
+            binding.run(&[], &mut [])?;
             engine.finish()?;
         }
         Ok(Self { binding, batch, half, device: describe(runtime) })
     }
 }
 
-impl Denoiser for OrtNetwork {
-    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        self.binding.run(samples, timestep, predictions)
-    }
-}
-
 impl Network for OrtNetwork {
+    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
+        self.binding.run(inputs, outputs)
+    }
+
     fn batch_size(&self) -> usize {
         self.batch
     }

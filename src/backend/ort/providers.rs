@@ -10,7 +10,7 @@ use tract_onnx::pb::{GraphProto, TensorProto};
 
 use super::library::Runtime;
 use crate::backend::Backend;
-use crate::bundle::{SAMPLE, TIMESTEP};
+use crate::bundle::onnx::Signature;
 
 type Options = Vec<(&'static str, String)>;
 
@@ -19,7 +19,8 @@ const ON: &str = "1";
 /// What a network needs of its provider. Sessions that only copy or probe go without.
 pub struct Tuning<'a> {
     pub half: bool,
-    pub shape: [usize; 4],
+    pub signature: &'a Signature,
+    pub batch: usize,
     /// Where TensorRT keeps its engine and its timings.
     pub engine_folder: Option<&'a Path>,
 }
@@ -39,8 +40,10 @@ fn cuda_options(runtime: &Runtime, tuning: &Tuning) -> Options {
 }
 
 fn tensorrt_options(tuning: &Tuning) -> Options {
-    let [batch, channels, height, width] = tuning.shape;
-    let profile = format!("{SAMPLE}:{batch}x{channels}x{height}x{width},{TIMESTEP}:{batch}");
+    let shapes = tuning.signature.inputs.iter().map(|(name, shape)| {
+        shape.iter().fold(format!("{name}:{}", tuning.batch), |text, size| format!("{text}x{size}"))
+    });
+    let profile = shapes.collect::<Vec<_>>().join(",");
     let mut options = vec![
         ("trt_cuda_graph_enable", ON.into()),
         ("trt_profile_min_shapes", profile.clone()),

@@ -10,6 +10,9 @@ use crate::backend::cpu::operand::{Operand, Order};
 use crate::backend::cpu::program::Constant;
 use crate::bundle::onnx;
 
+/// Operators that change neither a value's elements nor their order, where they keep its length and type.
+pub const RESHAPES: [&str; 7] = ["Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast", "Expand"];
+
 pub struct Graph<'a> {
     proto: &'a GraphProto,
     pub opset: i64,
@@ -106,9 +109,18 @@ impl<'a> Graph<'a> {
         self.folded(value)?.try_as_plain_ram().ok()?.as_slice().ok()
     }
 
+    pub fn scalar(&self, value: &str) -> Option<f32> {
+        if let &[scalar] = self.elements::<f32>(value)? { Some(scalar) } else { None }
+    }
+
+    /// The node that computes `value`, if it is a standard one.
+    pub fn producer(&self, value: &str) -> Option<&'a NodeProto> {
+        self.producers.get(value).copied().filter(|node| is(node, &node.op_type))
+    }
+
     /// The node that computes `value`, if it is a standard `op`.
     pub fn made_by(&self, value: &str, op: &str) -> Option<&'a NodeProto> {
-        self.producers.get(value).copied().filter(|node| is(node, op))
+        self.producer(value).filter(|node| node.op_type == op)
     }
 
     pub fn only_reader(&self, value: &str) -> Option<&'a NodeProto> {
@@ -130,10 +142,9 @@ impl<'a> Graph<'a> {
 
     /// If `node` multiplies or divides a value by a constant scalar: that value and the factor.
     pub fn scaling<'n>(&self, node: &'n NodeProto) -> Option<(&'n str, f32)> {
-        let scalar = |value: &str| if let &[scalar] = self.elements::<f32>(value)? { Some(scalar) } else { None };
         let scaling = match &node.input[..] {
-            [value, divisor] if is(node, "Div") => Some((value.as_str(), 1.0 / scalar(divisor)?)),
-            _ if is(node, "Mul") => either_way(node).find_map(|(value, factor)| Some((value, scalar(factor)?))),
+            [value, divisor] if is(node, "Div") => Some((value.as_str(), 1.0 / self.scalar(divisor)?)),
+            _ if is(node, "Mul") => either_way(node).find_map(|(value, factor)| Some((value, self.scalar(factor)?))),
             _ => None,
         };
         scaling.filter(|(_, factor)| factor.is_normal())
@@ -141,7 +152,6 @@ impl<'a> Graph<'a> {
 
     /// The input of a node that changes neither its elements nor their order.
     fn reshaped<'n>(&self, node: &'n NodeProto) -> Option<&'n str> {
-        const RESHAPES: [&str; 7] = ["Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast", "Expand"];
         let input = match self.scaling(node) {
             Some((input, 1.0)) => input,
             _ => node.input.first().filter(|_| RESHAPES.iter().any(|op| is(node, op)))?,

@@ -7,6 +7,8 @@
 mod attention;
 mod conv;
 mod graph;
+mod layer_norm;
+mod pointwise;
 mod reading;
 mod resample;
 mod schedule;
@@ -16,10 +18,14 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result};
 use tract_onnx::pb::{ModelProto, NodeProto};
 
-use self::graph::Graph;
-use super::operand::Operand;
+use self::graph::{Graph, is};
+use self::layer_norm::LayerNorm;
+use self::pointwise::{Known, Pattern};
+use super::operand::{Operand, Order};
 use super::program::{MapId, Op, Program};
-use crate::bundle::{PREDICTION, onnx};
+use crate::bundle::onnx::{self, Signature};
+
+pub use graph::RESHAPES;
 
 /// An operator of ours, and the value that it computes.
 struct Fused {
@@ -50,11 +56,12 @@ impl Maps {
     }
 }
 
-/// The program for one image of `shape`, and the graph that is left for tract.
-pub fn compile(mut model: ModelProto, shape: [usize; 3]) -> Result<(Program, ModelProto)> {
-    onnx::fix_shapes(model.graph.get_or_insert_default(), [1, shape[0], shape[1], shape[2]]);
-    let graph = Graph::analyse(&model)
-        .with_context(|| format!("the CPU back end cannot read this graph at {}x{}", shape[2], shape[1]))?;
+/// The program for one image of this signature, and the graph that is left for tract.
+pub fn compile(mut model: ModelProto, signature: &Signature) -> Result<(Program, ModelProto)> {
+    signature.fix(model.graph.get_or_insert_default(), 1);
+    let graph = Graph::analyse(&model).with_context(|| {
+        format!("the CPU back end cannot read this graph with an input of {:?}", signature.inputs[0].1)
+    })?;
     let mut maps = Maps::default();
 
     // Later layers go first, so a sum of two convolutions becomes the residual of the second.
@@ -65,23 +72,64 @@ pub fn compile(mut model: ModelProto, shape: [usize; 3]) -> Result<(Program, Mod
         fusions.extend(fused.map(|fused| (fused.output.name.clone(), fused)));
     }
 
-    let mut needed = HashSet::from([PREDICTION.to_owned()]);
+    let mut patterns = pointwise_patterns(&graph, &fusions, &signature.inputs[0].0);
+    let mut needed: HashSet<String> = signature.outputs.iter().map(|(name, _)| name.clone()).collect();
     let mut units = Vec::new();
     for node in graph.nodes().iter().rev() {
-        if !node.output.iter().any(|value| needed.contains(value) && graph.folded(value).is_none()) {
-            continue;
+        let mut ours = Vec::new();
+        if let Some(norm) = LayerNorm::find(&graph, node).filter(|norm| needed.contains(&norm.normal.name)) {
+            needed.remove(&norm.normal.name);
+            ours.push(norm.fuse(&graph, &mut maps));
         }
-        match fusions.remove(&node.output[0]).or_else(|| resample::fuse(&graph, &mut maps, node)) {
-            Some(fused) => {
-                needed.extend(fused.op.inputs().into_iter().map(|map| maps.operands[map].name.clone()));
-                units.push(Unit::Fused(fused));
-            }
+        let values = node.output.iter().filter(|&value| needed.contains(value) && graph.folded(value).is_none());
+        let fused = values.map(|value| {
+            let fused = fusions.remove(value).or_else(|| resample::fuse(&graph, &mut maps, node));
+            fused.or_else(|| Some(patterns.remove(value.as_str())?.fuse(&mut maps, value)))
+        });
+        match fused.collect::<Option<Vec<_>>>() {
+            Some(fused) => ours.extend(fused),
             None => {
                 needed.extend(onnx::reads(node).into_iter().map(String::from));
                 units.push(Unit::Stock(node));
             }
         }
+        for fused in ours {
+            needed.extend(fused.op.inputs().into_iter().map(|map| maps.operands[map].name.clone()));
+            units.push(Unit::Fused(fused));
+        }
     }
     units.reverse();
-    schedule::schedule(&model, &graph, maps, units)
+    schedule::schedule(&model, &graph, signature, maps, units)
+}
+
+/// Nothing in a pointwise operator says which axis holds channels, so that is followed forwards
+/// from the image and from the other fusions.
+fn pointwise_patterns<'a>(
+    graph: &Graph<'a>,
+    fusions: &HashMap<String, Fused>,
+    image: &'a str,
+) -> HashMap<&'a str, Pattern> {
+    let planar =
+        |value: &str| graph.image_shape(value).map(|[channels, height, width]| Order::planar(channels, height * width));
+    let mut known: Known = planar(image).map(|order| (image, order)).into_iter().collect();
+    let mut patterns = HashMap::new();
+    for (node, value) in
+        graph.nodes().iter().flat_map(|node| node.output.iter().map(move |value| (node, value.as_str())))
+    {
+        let rearranged = || {
+            node.input
+                .iter()
+                .find_map(|input| graph.rearranged(&Operand::new(input, known.get(input.as_str())?.clone()), node))
+        };
+        let mut order =
+            fusions.get(value).map(|fused| fused.output.order.clone()).or_else(|| Some(rearranged()?.order));
+        if is(node, "AveragePool") || is(node, "Resize") {
+            order = planar(value);
+        } else if let Some(pattern) = order.is_none().then(|| pointwise::find(graph, &known, node, value)).flatten() {
+            order = Some(pattern.order.clone());
+            patterns.insert(value, pattern);
+        }
+        known.extend(order.map(|order| (value, order)));
+    }
+    patterns
 }

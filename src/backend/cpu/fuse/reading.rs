@@ -2,6 +2,7 @@
 
 use super::Maps;
 use super::graph::{Graph, either_way, float, int, text};
+use super::layer_norm::LayerNorm;
 use crate::backend::cpu::operand::{Operand, Order};
 use crate::backend::cpu::program::{Affine, ByChannel, Form, Norm, Reading, Weight};
 use crate::kernels::padded;
@@ -35,7 +36,7 @@ pub fn fuse(graph: &Graph, maps: &mut Maps, value: &str, order: Order, size: [us
     reading.affine = terms
         .map(|&(scales, values)| Affine { scales, values: by_channel(graph, maps, values, counts(&sources)) })
         .collect();
-    reading.norm = normed.map(|normed| normed.norm);
+    reading.norm = normed.and_then(|normed| normed.norm);
     reading.sources = sources.into_iter().map(|source| maps.id(source)).collect();
     reading
 }
@@ -75,7 +76,8 @@ fn before_silu(graph: &Graph, operand: &Operand) -> Option<Operand> {
 
 struct Normed<'a> {
     source: Operand,
-    norm: Norm,
+    /// A layer norm is a step of its own, whose result is the source.
+    norm: Option<Norm>,
     /// What follows the norm: whether it multiplies, and the name of its values.
     terms: Vec<(bool, &'a str)>,
 }
@@ -94,6 +96,9 @@ fn before_norm<'a>(graph: &Graph<'a>, operand: &Operand, depth: usize) -> Option
 }
 
 fn norm_itself<'a>(graph: &Graph<'a>, operand: &Operand) -> Option<Normed<'a>> {
+    if let Some(LayerNorm { normal, terms, .. }) = LayerNorm::find(graph, graph.producer(&operand.name)?) {
+        return (normal.order == operand.order).then_some(Normed { source: normal, norm: None, terms });
+    }
     let (&[1, rows, ..], channels) = (graph.shape(&operand.name)?, operand.order.channels()) else { return None };
     let (node, groups) = match graph.made_by(&operand.name, "InstanceNormalization") {
         Some(node) => (node, rows),
@@ -113,7 +118,7 @@ fn norm_itself<'a>(graph: &Graph<'a>, operand: &Operand) -> Option<Normed<'a>> {
     }
     (operand.order.is_planar() && channels.is_multiple_of(groups)).then(|| Normed {
         source: graph.origin(source, operand.order.clone()),
-        norm: Norm { groups, epsilon: float(node, "epsilon", 1e-5) },
+        norm: Some(Norm { groups, epsilon: float(node, "epsilon", 1e-5) }),
         terms,
     })
 }

@@ -10,8 +10,8 @@ use tract_onnx::prelude::{DatumType, Tensor};
 
 use super::graph::Graph;
 use super::{Fused, Maps, Unit};
-use crate::backend::cpu::program::{MapId, Op, Program, SEGMENT_OPERATOR, Segment, Step};
-use crate::bundle::{PREDICTION, SAMPLE, TIMESTEP, onnx};
+use crate::backend::cpu::program::{Inputs, MapId, Op, Program, SEGMENT_OPERATOR, Segment, Step};
+use crate::bundle::onnx::{self, Signature};
 
 /// Stock nodes, and then a segment.
 #[derive(Default)]
@@ -31,11 +31,15 @@ struct Scheduler {
     written: HashMap<MapId, usize>,
     /// The map that holds each value that we compute.
     fused: HashMap<String, MapId>,
-    /// The values that depend on the image.
-    varying: HashSet<String>,
+    /// The graph's inputs that each value depends on.
+    depends: HashMap<String, Inputs>,
 }
 
 impl Scheduler {
+    fn depends<'a>(&self, values: impl IntoIterator<Item = &'a str>) -> Inputs {
+        values.into_iter().filter_map(|value| self.depends.get(value)).fold(0, |all, inputs| all | inputs)
+    }
+
     fn stage(&mut self, index: usize) -> &mut Stage {
         self.stages.resize_with(self.stages.len().max(index + 1), Stage::default);
         &mut self.stages[index]
@@ -55,9 +59,8 @@ impl Scheduler {
         let inputs = onnx::reads(node);
         let stage = inputs.iter().map(|value| self.hand_to_tract(value)).max().unwrap_or(0);
         self.in_tract.extend(node.output.iter().map(|value| (value.clone(), stage)));
-        if inputs.iter().any(|&value| self.varying.contains(value)) {
-            self.varying.extend(node.output.iter().cloned());
-        }
+        let depends = self.depends(inputs);
+        self.depends.extend(node.output.iter().map(|value| (value.clone(), depends)));
         self.stage(stage).stock.push(node.clone());
     }
 
@@ -67,17 +70,17 @@ impl Scheduler {
             self.written.get(map).copied().unwrap_or_else(|| self.hand_to_tract(value))
         };
         let index = inputs.iter().map(&mut ready).max().unwrap_or(0);
-        let varies = inputs.iter().any(|(_, value)| self.varying.contains(value));
+        let depends = self.depends(inputs.iter().map(|(_, value)| value.as_str()));
         for (map, value) in inputs {
             if let Entry::Vacant(unwritten) = self.written.entry(map) {
                 unwritten.insert(index);
-                let varies = self.varying.contains(&value);
+                let depends = self.depends([value.as_str()]);
                 let stage = self.stage(index);
                 stage.steps.push(Step {
                     name: value.clone(),
                     op: Op::Import(stage.imports.len()),
                     output: map,
-                    varies,
+                    depends,
                 });
                 stage.imports.push(value);
             }
@@ -85,21 +88,27 @@ impl Scheduler {
         let value = output.name.clone();
         let output = self.maps.id(output);
         self.written.insert(output, index);
-        self.varying.extend(varies.then(|| value.clone()));
+        self.depends.insert(value.clone(), depends);
         self.fused.insert(value, output);
-        self.stage(index).steps.push(Step { name, op, output, varies });
+        self.stage(index).steps.push(Step { name, op, output, depends });
     }
 }
 
 /// `units` are in the graph's order.
-pub fn schedule(model: &ModelProto, graph: &Graph, maps: Maps, units: Vec<Unit>) -> Result<(Program, ModelProto)> {
+pub fn schedule(
+    model: &ModelProto,
+    graph: &Graph,
+    signature: &Signature,
+    maps: Maps,
+    units: Vec<Unit>,
+) -> Result<(Program, ModelProto)> {
     let mut scheduler = Scheduler {
         maps,
         stages: Vec::new(),
         in_tract: HashMap::new(),
         written: HashMap::new(),
         fused: HashMap::new(),
-        varying: HashSet::from([SAMPLE.into()]),
+        depends: signature.inputs.iter().enumerate().map(|(index, (name, _))| (name.clone(), 1 << index)).collect(),
     };
     for unit in units {
         match unit {
@@ -107,10 +116,11 @@ pub fn schedule(model: &ModelProto, graph: &Graph, maps: Maps, units: Vec<Unit>)
             Unit::Fused(fused) => scheduler.add_fused(fused),
         }
     }
-    scheduler.hand_to_tract(PREDICTION);
+    let outputs = || signature.outputs.iter().map(|(name, _)| name.as_str());
+    outputs().for_each(|output| _ = scheduler.hand_to_tract(output));
 
     let mut program = Program { maps: scheduler.maps.operands, ..Default::default() };
-    let (mut nodes, mut token) = (Vec::new(), TIMESTEP.to_owned());
+    let (mut nodes, mut token) = (Vec::new(), signature.inputs[0].0.clone());
     for stage in scheduler.stages {
         nodes.extend(stage.stock);
         if stage.steps.is_empty() {
@@ -136,7 +146,7 @@ pub fn schedule(model: &ModelProto, graph: &Graph, maps: Maps, units: Vec<Unit>)
 
     let computed: HashSet<&str> = nodes.iter().flat_map(|node| &node.output).map(String::as_str).collect();
     let given: BTreeSet<&str> =
-        nodes.iter().flat_map(onnx::reads).chain([PREDICTION]).filter(|value| !computed.contains(value)).collect();
+        nodes.iter().flat_map(onnx::reads).chain(outputs()).filter(|value| !computed.contains(value)).collect();
     let constant =
         |value| graph.initializer(value).cloned().or_else(|| Some(as_initializer(value, graph.folded(value)?)));
     let initializer = given.into_iter().filter_map(constant).collect();

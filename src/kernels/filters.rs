@@ -1,0 +1,203 @@
+//! A bank of filters: how it is multiplied, and how it is packed for that.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::arithmetic::Arithmetic;
+use super::buffer::{Disjoint, LINE, padded};
+use super::columns::{encode_columns, gather_rows};
+use super::engine::{Engine, dispatch};
+use super::layout::Layout;
+use super::pool::Pool;
+use super::vector::Vector;
+use super::winograd::filter_matrix;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Algorithm {
+    Direct,
+    /// F(2x2, 3x3): 4/9 of the multiplies, 16/9 of the weights.
+    Winograd2,
+    /// F(4x4, 3x3): a quarter of the multiplies, four times the weights.
+    Winograd4,
+}
+
+impl Algorithm {
+    /// Winograd trades multiplies for weights, which pays only while each weight that comes from
+    /// memory serves enough tiles.
+    pub fn choose(kernel: [usize; 2], stride: [usize; 2], size: [usize; 2]) -> Self {
+        const FEWEST_TILES: usize = 12;
+        let tiles = |side: usize| size[0].div_ceil(side) * size[1].div_ceil(side);
+        match (kernel, stride) {
+            ([3, 3], [1, 1]) if tiles(4) >= FEWEST_TILES => Self::Winograd4,
+            ([3, 3], [1, 1]) if tiles(2) >= FEWEST_TILES => Self::Winograd2,
+            _ => Self::Direct,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Filters {
+    /// The channel count of each source that is joined into the input.
+    pub inputs: Vec<usize>,
+    pub outputs: usize,
+    pub kernel: [usize; 2],
+    /// Whether the weights are `[inputs][outputs][taps in reverse]`, not `[outputs][inputs][taps]`.
+    pub transposed: bool,
+    pub algorithm: Algorithm,
+}
+
+impl Filters {
+    /// Input channels, with their padding.
+    pub fn depth(&self) -> usize {
+        self.inputs.iter().copied().map(padded).sum()
+    }
+
+    pub(super) fn taps(&self) -> usize {
+        self.kernel[0] * self.kernel[1]
+    }
+
+    /// The number of weights.
+    pub fn count(&self) -> usize {
+        self.inputs.iter().sum::<usize>() * self.outputs * self.taps()
+    }
+
+    pub fn panels(&self, layout: Layout) -> usize {
+        padded(self.outputs).div_ceil(layout.panel)
+    }
+
+    /// Matrix products for each panel: the kernel's taps, or a Winograd tile's positions.
+    pub(super) fn products(&self) -> usize {
+        match self.algorithm {
+            Algorithm::Direct => self.taps(),
+            Algorithm::Winograd2 => 16,
+            Algorithm::Winograd4 => 36,
+        }
+    }
+
+    /// Words that one panel of output channels packs to.
+    pub fn panel_len(&self, layout: Layout) -> usize {
+        self.products() * layout.panel_len(self.depth())
+    }
+
+    pub fn packed_len(&self, layout: Layout) -> usize {
+        self.panels(layout) * self.panel_len(layout)
+    }
+
+    /// Each source's channel count, and where it starts without padding and with it.
+    pub(super) fn sources(&self) -> impl Iterator<Item = [usize; 3]> {
+        self.inputs.iter().scan([0, 0], |starts, &channels| {
+            let [start, padded_start] = *starts;
+            *starts = [start + channels, padded_start + padded(channels)];
+            Some([channels, start, padded_start])
+        })
+    }
+
+    pub fn packing_scratch_len(&self, threads: usize) -> usize {
+        threads * (self.depth() + 1) * (self.taps() + 6) * LINE
+    }
+
+    /// Packs these `panels` of `weights` in the order that they are multiplied in. The layout is the
+    /// engine's own, or any if the engine is the portable one.
+    pub fn pack(
+        &self,
+        (engine, pool): (Engine, &mut Pool),
+        layout: Layout,
+        (weights, panels): (&[f32], Range<usize>),
+        packed: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        let (panel_len, part) = (self.panel_len(layout), self.packing_scratch_len(1));
+        assert!(weights.len() == self.count() && packed.len() == panels.len() * panel_len);
+        assert!(scratch.len() >= pool.threads() * part && (self.algorithm == Algorithm::Direct || self.taps() == 9));
+        let (packed, scratch) = (Disjoint::new(packed), Disjoint::new(scratch));
+        // SAFETY: the lengths are checked, an engine's instructions exist, and a task is one panel.
+        dispatch!(engine, A => pool.run(panels.len(), &|task, thread| unsafe {
+            type V = <A as Arithmetic>::Vector;
+            assert!(layout.panel.is_multiple_of(V::LANES));
+            V::compile(#[inline(always)] || {
+                let (gathered, panel) = (scratch.at(thread * part), packed.at(task * panel_len));
+                for column in (0..layout.panel).step_by(V::LANES) {
+                    self.gather::<V>(weights, (panels.start + task) * layout.panel + column, gathered);
+                    match self.algorithm {
+                        Algorithm::Direct => self.pack_taps::<V>(layout, gathered, panel, column),
+                        Algorithm::Winograd2 => self.pack_points::<V, 4>(layout, gathered, panel, column),
+                        Algorithm::Winograd4 => self.pack_points::<V, 6>(layout, gathered, panel, column),
+                    }
+                }
+            })
+        }));
+    }
+
+    /// Writes a vector of filters, from output `first` on, as `[padded input][stored tap][lane]`.
+    #[inline(always)]
+    unsafe fn gather<V: Vector>(&self, weights: &[f32], first: usize, to: *mut f32) {
+        const AHEAD: usize = 8;
+        let (taps, rows) = (self.taps(), self.outputs.saturating_sub(first).min(V::LANES));
+        let stride = self.inputs.iter().sum::<usize>() * taps;
+        for [channels, start, padded_start] in self.sources() {
+            let to = |channel: usize| to.add((padded_start + channel) * taps * V::LANES);
+            let filled = if rows == 0 { 0 } else { channels };
+            to(filled).write_bytes(0, (padded(channels) - filled) * taps * V::LANES);
+            if rows > 0 && !self.transposed {
+                gather_rows::<V>(&weights[first * stride + start * taps..], stride, rows, channels * taps, to(0));
+            }
+            for channel in 0..if self.transposed { filled } else { 0 } {
+                let from = &weights[((start + channel) * self.outputs + first) * taps..];
+                for at in (0..taps * V::LANES).step_by(LINE) {
+                    V::prefetch(from.as_ptr().wrapping_add(AHEAD * self.outputs * taps + at).cast());
+                }
+                match taps {
+                    1 => V::load_first(from.as_ptr(), rows).store(to(channel)),
+                    _ => gather_rows::<V>(from, taps, rows, taps, to(channel)),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn pack_taps<V: Vector>(&self, layout: Layout, gathered: *const f32, panel: *mut f32, column: usize) {
+        let (depth, taps) = (self.depth(), self.taps());
+        for tap in 0..taps {
+            let from = gathered.add(if self.transposed { taps - 1 - tap } else { tap } * V::LANES);
+            encode_columns::<V>(
+                layout,
+                (from, taps * V::LANES),
+                depth,
+                panel.add(tap * layout.panel_len(depth)),
+                column,
+            );
+        }
+    }
+
+    /// G g Gᵀ, a row of positions at a time.
+    #[inline(always)]
+    unsafe fn pack_points<V: Vector, const N: usize>(
+        &self,
+        layout: Layout,
+        gathered: *mut f32,
+        panel: *mut f32,
+        column: usize,
+    ) {
+        let (depth, mut matrix) = (self.depth(), filter_matrix::<N>());
+        matrix.iter_mut().filter(|_| self.transposed).for_each(|row| row.reverse());
+        let point = |index: usize| gathered.add((9 * depth + index * (depth + 1)) * V::LANES);
+        for row in 0..N {
+            for channel in 0..depth {
+                let (taps, mut mixed) = (gathered.add(channel * 9 * V::LANES), [V::splat(0.0); 3]);
+                for tap in 0..9 {
+                    mixed[tap % 3] = V::load(taps.add(tap * V::LANES)).scaled_add(matrix[row][tap / 3], mixed[tap % 3]);
+                }
+                for index in 0..N {
+                    let [a, b, c] = matrix[index];
+                    let value = mixed[2].scaled_add(c, mixed[1].scaled_add(b, mixed[0] * V::splat(a)));
+                    value.store(point(index).add(channel * V::LANES));
+                }
+            }
+            for index in 0..N {
+                let to = panel.add((row * N + index) * layout.panel_len(depth));
+                encode_columns::<V>(layout, (point(index), V::LANES), depth, to, column);
+            }
+        }
+    }
+}

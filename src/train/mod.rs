@@ -1,0 +1,81 @@
+//! Training on the device: all weights, a LoRA adapter, a variance head, or a new network.
+
+mod checkpoint;
+mod data;
+mod folder;
+mod log;
+mod objective;
+mod options;
+mod run;
+mod state;
+mod trainer;
+
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use self::data::Dataset;
+use self::folder::RunFolder;
+use self::options::Identity;
+use self::run::Run;
+use self::trainer::Trainer;
+use crate::error::require;
+use crate::export::{Source, derive};
+use crate::process::USUAL_BLUR;
+use crate::{Backend, LoadOptions, Model};
+
+pub use options::{Process, Training};
+pub use run::Trained;
+
+/// Trains `model`, or a new network, and writes the result as a bundle. The same call resumes a run
+/// that was stopped or killed, and reaches the same weights.
+pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Training) -> Result<Trained> {
+    let (progress, backend) = (options.progress.clone(), options.device.backend);
+    training.check()?;
+    options.device.check()?;
+    require!(backend == Backend::Cpu, "--backend is {backend}, but training runs only on cpu");
+    require!(
+        options.lora.is_none() || training.lora_rank.is_none(),
+        "an adapter of --lora-rank would not hold --lora; give only one of them"
+    );
+    let mut folder = RunFolder::open(&training.output, training.from_scratch.is_none().then_some(model.as_ref()))?;
+    let source = match &training.from_scratch {
+        Some(config) => derive::untrained(config, training.seed, &progress)?,
+        None => Source::find(model.as_ref())?.bundle(&progress)?,
+    };
+    let mut model = Model::from_bundle(source, options)?;
+    let (tables, mut schedule) = (model.tables(), model.schedule().config().clone());
+    match training.process {
+        Some(Process::Blurring) => schedule.blur = training.blur.or(schedule.blur).or(Some(USUAL_BLUR)),
+        Some(Process::Ddpm) => schedule.blur = None,
+        None => {}
+    }
+    if let Some(head) = training.variance {
+        require!(
+            schedule.blur.is_none() && schedule == model.manifest().schedule,
+            "--variance {head} leaves the network as it is, so it needs the model's own process, without blur"
+        );
+        model.change(derive::with_head(model.bundle(), head, &progress)?, &schedule)?;
+    } else {
+        model.change(model.bundle().clone(), &schedule)?;
+    }
+
+    let tape = trainer::tape(&model, training)?;
+    let (trained, all) = (tape.trained().values().sum::<usize>(), model.manifest().parameters);
+    let data = Dataset::read(&mut model, &training.data, folder.nearest())?;
+    let verb = if training.lora_rank.is_some() { "adapting" } else { "training" };
+    progress.note(&format!("{verb} {trained} of {all} weights in {} precision", tape.precision()));
+    let mut trainer = Trainer::new(&model, training, tape)?;
+    let Training { batch_size, seed, lora_rank, variance, .. } = *training;
+    let (hash, size) = (model.manifest().weights_hash.clone(), model.shape());
+    let identity =
+        Identity { model: hash, data: data.hash.clone(), size, schedule, batch_size, seed, lora_rank, variance };
+    folder.begin(identity, &model, &mut trainer.state)?;
+    if variance.is_some() {
+        folder.carry_tables(&tables)?;
+    }
+    Run::resume(model, training, trainer, data, folder)?.complete()
+}
