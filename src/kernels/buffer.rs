@@ -2,7 +2,7 @@
 //!
 //! A feature map is stored as `[height][width][padded(channels)]`, with zeros in the padding.
 
-use bytemuck::{Pod, Zeroable};
+use memmap2::MmapMut;
 
 /// Floats in a cache line, and in the widest vector.
 pub const LINE: usize = 16;
@@ -12,20 +12,17 @@ pub const fn padded(count: usize) -> usize {
     count.next_multiple_of(LINE)
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([f32; LINE]);
-
-/// Zeroed floats that start on a cache line.
-pub struct AlignedBuffer(Vec<Line>);
+/// Zeroed floats that start on a page, and take no memory until they are touched.
+pub struct AlignedBuffer(MmapMut);
 
 impl AlignedBuffer {
     /// `None` if there is not enough memory.
     pub fn new(len: usize) -> Option<Self> {
-        let mut lines = Vec::new();
-        lines.try_reserve_exact(len.div_ceil(LINE)).ok()?;
-        lines.resize(len.div_ceil(LINE), Line::zeroed());
-        Some(Self(lines))
+        let pages = MmapMut::map_anon(padded(len.max(1)).checked_mul(4)?).ok()?;
+        // Feature maps are read in strides that would miss the TLB on small pages. It is only advice.
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::HugePage);
+        Some(Self(pages))
     }
 }
 

@@ -6,9 +6,9 @@
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -141,6 +141,23 @@ impl Pool {
         shared.epoch.0.fetch_add(1, SeqCst);
         spin_until(|| shared.inside.0.load(SeqCst) == 0, std::thread::yield_now);
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
+    }
+
+    /// Calls `work` once on each item, with the state of the thread that takes it.
+    pub fn for_each<S: Send, T: Send>(
+        &mut self,
+        states: &mut [S],
+        items: &mut [T],
+        work: impl Fn(&mut S, &mut T) + Sync,
+    ) {
+        // No lock is ever contended.
+        let (states, items): (Vec<_>, Vec<_>) =
+            (states.iter_mut().map(Mutex::new).collect(), items.iter_mut().map(Mutex::new).collect());
+        self.run(items.len(), &|task, thread| {
+            if let (Ok(mut state), Ok(mut item)) = (states[thread].lock(), items[task].lock()) {
+                work(&mut state, &mut item);
+            }
+        });
     }
 
     fn wake(&self) {

@@ -34,9 +34,9 @@ pub struct Trainer<'a> {
 pub fn tape(model: &Model, training: &Training) -> Result<Tape> {
     let (manifest, head) = (model.manifest(), training.variance.map(head_output));
     let tensors = |name: &str, _: Option<&Filters>| head.as_ref().is_none_or(|head| name.starts_with(head));
-    // Training all weights holds five copies of them, beside which the maps matter less.
     let keeps = training.lora_rank.is_none();
-    let budget = (manifest.parameters * if keeps { 9 } else { 5 } / 2).max(64 << 20);
+    // Maps may take a little more than the weights do.
+    let budget = (manifest.parameters * 9 / 2).clamp(64 << 20, 1 << 30);
     let wanted = Wanted { tensors: &tensors, keeps, inputs: false, batch: training.batch_size, budget };
     Tape::new(
         &model.bundle().denoiser(),

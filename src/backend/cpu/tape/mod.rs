@@ -5,6 +5,8 @@
 
 mod backward;
 mod border;
+mod crew;
+mod image;
 mod schedule;
 
 use std::collections::{BTreeMap, HashSet};
@@ -13,17 +15,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use tract_onnx::prelude::{TValue, TVec};
 
+use self::crew::Crew;
 use self::schedule::{Action, Job, Schedule};
 use super::arena::{self, Others, Place};
 use super::program::{Constant, Form, MapId, Op, Program, Weight};
 use super::runner::{Runner, floats};
-use super::step::{Memory, Workspace};
+use super::step::Memory;
 use super::{engine, fuse};
 use crate::backend::{DeviceOptions, Precision};
 use crate::bundle::onnx::{self, Signature};
 use crate::bundle::{Component, Weights};
-use crate::kernels::gradient::{BLOCKS, InputGradient};
-use crate::kernels::{AlignedBuffer, Engine, Filters, Pool, padded};
+
+use crate::kernels::{AlignedBuffer, Engine, Filters, Pool};
 
 /// The weights that a pass reads.
 pub trait Parameters {
@@ -71,37 +74,20 @@ pub struct Tape {
     trained: BTreeMap<String, usize>,
     keeps: bool,
     schedule: Schedule,
-    workspace: Workspace,
+    crew: Crew,
     arena: AlignedBuffer,
     /// Where each map was last computed.
     places: Vec<Place>,
     /// The images of this pass, and each one's imports.
     count: usize,
     imports: Vec<TVec<TValue>>,
-    written: Vec<Vec<bool>>,
+    /// Whether each map's gradient holds something.
+    written: Vec<bool>,
     /// The starts of the tensors' gradients that hold something.
     summed: HashSet<usize>,
-    /// The weights that are vectors, one layer's filters, and room to make a tensor in.
+    /// The weights that are vectors, and room to make a tensor in.
     vectors: Vec<f32>,
-    packed: AlignedBuffer,
     merged: Vec<f32>,
-    /// For one image: a step's input gradients, and its output's gradient spread by a stride.
-    buffers: [AlignedBuffer; 2],
-    /// Ones and zeros.
-    neutral: [Vec<f32>; 2],
-}
-
-fn pack<'a>(
-    filters: &Filters,
-    weights: &[f32],
-    cpu: (Engine, &mut Pool),
-    packed: &'a mut [f32],
-    scratch: &mut [f32],
-) -> &'a [f32] {
-    let layout = cpu.0.layout();
-    let packed = &mut packed[..filters.packed_len(layout)];
-    filters.pack(cpu, layout, (weights, 0..filters.panels(layout)), packed, scratch);
-    packed
 }
 
 impl Tape {
@@ -135,12 +121,12 @@ impl Tape {
             batch: wanted.batch,
         };
         let schedule = job.schedule(wanted.budget / 4);
-        let [scratch_len, packed_len, input_len, spread_len, depth] = room(&program, engine, threads, schedule.images);
+
         Ok(Self {
             importer: Runner::new(graph, network, signature, None)?,
-            workspace: Workspace::new(&program, engine, threads, scratch_len)?,
+            crew: Crew::new(&program, engine, [threads, schedule.images], !trained.is_empty())?,
             arena: arena::allocate(schedule.len)?,
-            written: vec![vec![false; schedule.images]; program.maps.len()],
+            written: vec![false; program.maps.len()],
             program: Arc::new(program),
             signature: signature.clone(),
             outputs,
@@ -153,10 +139,7 @@ impl Tape {
             imports: Vec::new(),
             summed: HashSet::new(),
             vectors: vec![0.0; vectors_len],
-            packed: arena::allocate(packed_len)?,
             merged: Vec::new(),
-            buffers: [arena::allocate(input_len + padded(1))?, arena::allocate(spread_len)?],
-            neutral: [vec![1.0; depth], vec![0.0; depth]],
         })
     }
 
@@ -166,7 +149,7 @@ impl Tape {
     }
 
     pub fn precision(&self) -> Precision {
-        Precision::of(self.workspace.engine)
+        Precision::of(self.crew.all.workspace.engine)
     }
 
     /// The names and lengths of the tensors that get gradients.
@@ -199,22 +182,14 @@ impl Tape {
     fn step_forward(&mut self, step: usize, start: usize, parameters: &dyn Parameters) -> Result<()> {
         let step = &self.program.steps[step];
         self.places[step.output].start = start;
-        let mut given: &[f32] = &[];
+        let mut packed_len = 0;
         if let Op::Conv(op) = &step.op {
-            let Workspace { engine, pool, scratch, .. } = &mut self.workspace;
-            given = pack(
-                &op.conv.filters,
-                op.weights.values(parameters, &mut self.merged),
-                (*engine, pool),
-                &mut self.packed,
-                scratch,
-            );
+            self.crew.pack(&op.conv.filters, op.weights.values(parameters, &mut self.merged));
+            packed_len = op.conv.filters.packed_len(self.crew.all.workspace.engine.layout());
         }
-        for image in 0..self.count {
-            if let Op::Import(index) = step.op {
-                given = floats(&self.imports[image][index])?;
-            }
-            let (mut out, others) = arena::split(&mut self.arena, &[self.places[step.output].image(image)]);
+        let place = self.places[step.output];
+        let (mut out, others) = arena::split(&mut self.arena, &[start..place.image(self.count - 1).end]);
+        let images = out[0].chunks_exact_mut(place.len()).enumerate().map(|(image, out)| {
             let memory = Memory {
                 maps: &self.program.maps,
                 places: &self.places,
@@ -222,8 +197,15 @@ impl Tape {
                 image,
                 weights: &self.vectors,
             };
-            self.workspace.run(step, memory, given, out[0]);
-        }
+            Ok((
+                memory,
+                out,
+                if let Op::Import(index) = step.op { Some(floats(&self.imports[image][index])?) } else { None },
+            ))
+        });
+        self.crew.each(&mut images.collect::<Result<Vec<_>>>()?, |worker, (memory, out, import), packed, _| {
+            worker.workspace.run(step, *memory, import.unwrap_or(&packed[..packed_len]), out);
+        });
         Ok(())
     }
 
@@ -243,17 +225,17 @@ impl Tape {
     /// Follows the last forward pass back from `gradient`, which is the last output's. No other output has one.
     pub fn backward(&mut self, parameters: &mut dyn Parameters, gradient: &[f32]) -> Result<()> {
         let (last, program) = (self.outputs.len() - 1, Arc::clone(&self.program));
-        self.written.iter_mut().for_each(|images| images.fill(false));
+        self.written.fill(false);
         for (image, values) in gradient.chunks_exact(self.signature.output_len(last)).enumerate() {
             let map = self.outputs[last];
             program.maps[map].order.store(values, &mut self.arena[self.schedule.gradients[map].image(image)]);
-            self.written[map][image] = true;
+            self.written[map] = true;
         }
         for index in 0..self.schedule.actions[1].len() {
             match self.schedule.actions[1][index] {
                 Action::Forward(step, start) => self.step_forward(step, start, parameters)?,
                 Action::Backward(step) => {
-                    assert!(self.written[program.steps[step].output][0], "a gradient is missing");
+                    assert!(self.written[program.steps[step].output], "a gradient is missing");
                     self.step_backward(&program.steps[step], parameters);
                 }
             }
@@ -265,7 +247,7 @@ impl Tape {
     pub fn gradients(&mut self) -> (Vec<&[f32]>, (Engine, &mut Pool)) {
         let starts = self.schedule.tensor_gradients.values().filter(|_| self.keeps);
         let gradients = starts.zip(self.trained.values()).map(|(&start, &len)| &self.arena[start..][..len]).collect();
-        (gradients, (self.workspace.engine, &mut self.workspace.pool))
+        (gradients, (self.crew.all.workspace.engine, &mut self.crew.all.workspace.pool))
     }
 
     /// After a backward pass for [`Wanted::inputs`]: the gradient of the first input, for all images.
@@ -317,41 +299,4 @@ fn trained_tensors(
         *trained.entry(name).or_insert(!in_tract.contains(name)) &= is_wanted;
     }
     Ok(trained.into_iter().filter(|(_, is_trained)| *is_trained).map(|(name, _)| (name.into(), lens[name])).collect())
-}
-
-/// The lengths of the scratch, the packed filters and the two buffers, and the most padded channels.
-fn room(program: &Program, engine: Engine, threads: usize, images: usize) -> [usize; 5] {
-    let mut most = [0; 5];
-    let mut fit = |lens: [usize; 5]| most = std::array::from_fn(|index| most[index].max(lens[index]));
-    for step in &program.steps {
-        let channels = |map: &MapId| padded(program.maps[*map].order.channels());
-        fit([BLOCKS * channels(&step.output), 0, 0, 0, channels(&step.output)]);
-        if let Some(reading) = step.op.reading() {
-            let (depth, pixels) =
-                (reading.sources.iter().map(channels).sum(), program.maps[reading.sources[0]].order.pixels());
-            fit([InputGradient::scratch_len(pixels, depth), 0, reading.size[0] * reading.size[1] * depth, 0, depth]);
-        }
-        match &step.op {
-            Op::Conv(op) => {
-                let spread = usize::from(op.conv.stride != [1, 1]) * op.conv.spread_size().iter().product::<usize>();
-                fit([
-                    op.conv.weight_gradient_scratch_len(engine, threads, images),
-                    0,
-                    0,
-                    spread * channels(&step.output),
-                    0,
-                ]);
-                for conv in op.conv.adjoint(op.reading.size).iter().chain([&op.conv]) {
-                    let scratch_len = conv.scratch_len(engine, threads).max(conv.filters.packing_scratch_len(threads));
-                    fit([scratch_len, conv.filters.packed_len(engine.layout()), 0, 0, 0]);
-                }
-            }
-            Op::Attention { attention, inputs } => {
-                let len = inputs.iter().map(|&map| program.maps[map].stored_len()).sum();
-                fit([attention.gradient_scratch_len(engine, threads), 0, len, 0, 0]);
-            }
-            _ => {}
-        }
-    }
-    most
 }
