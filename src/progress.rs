@@ -21,7 +21,9 @@ pub enum Stage {
     Solve,
     /// Fitting to them, counted likewise.
     Fit,
-    /// Reading pictures to train on, counted in files.
+    /// Refining a solver, counted in rounds.
+Refine,
+/// Reading pictures to train on, counted in files.
     Read,
     /// Training, counted in steps.
     Train,

@@ -26,7 +26,10 @@ pub struct Arguments {
     /// Evaluate near these timesteps, noisiest first, in place of searching
     #[arg(long, value_name = "T,..", value_delimiter = ',', requires = "steps", conflicts_with = "grids")]
     times: Vec<f64>,
-    /// Estimate what `generate --variance` needs
+    /// Then take this many steps of gradient descent through the network
+#[arg(long, value_name = "N", default_value_t = 0, requires = "steps")]
+refine: usize,
+/// Estimate what `generate --variance` needs
     #[arg(long, value_name = "NAME", group = "work")]
     variance: Option<Variance>,
     /// A folder of pictures to estimate the variance from [default: the model's own samples]
@@ -50,7 +53,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         let outcome = tune::fit_solver(
             &mut model,
             steps,
-            Effort { trajectories: arguments.trajectories, grids: arguments.grids, times: &arguments.times },
+            Effort { trajectories: arguments.trajectories, grids: arguments.grids, times: &arguments.times, rounds: arguments.refine },
         )?;
         terminal::print(format_args!(
             "mean PSNR against the accurate image, on {} seeds that were not fitted on:",

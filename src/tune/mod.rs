@@ -1,6 +1,7 @@
-//! Fitting a solver, and reverse variances, to one model. Neither needs gradients.
+//! Fitting a solver, and reverse variances, to one model. 
 
 mod fit;
+mod refine;
 mod regression;
 mod search;
 mod solver;

@@ -9,7 +9,7 @@ const ROUNDS: usize = 3;
 /// Successive x̂₀ are almost collinear; this keeps their weights from amplifying rounding noise.
 const RIDGE: f64 = 1e-9;
 
-fn dot(left: &[f32], right: &[f32]) -> f64 {
+pub fn dot(left: &[f32], right: &[f32]) -> f64 {
     let ((left_fours, left_rest), (right_fours, right_rest)) = (left.as_chunks::<4>(), right.as_chunks::<4>());
     let mut sums = [0.0; 4];
     for (left, right) in left_fours.iter().zip(right_fours) {
@@ -18,20 +18,20 @@ fn dot(left: &[f32], right: &[f32]) -> f64 {
     sums.iter().sum::<f64>() + left_rest.iter().zip(right_rest).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
 }
 
+/// The products of each pair of vectors, within a band.
+pub fn gram(vectors: &[&[f32]], band: &Range<usize>) -> DMatrix<f64> {
+    let product = |row: usize, column: usize| if row < column { 0.0 } else { dot(&vectors[row][band.clone()], &vectors[column][band.clone()]) };
+    let mut gram = DMatrix::from_fn(vectors.len(), vectors.len(), product);
+    gram.fill_upper_triangle_with_lower_triangle();
+    gram
+}
+
 /// The weights, for each band, that best make each image's last vector from its others.
 ///
 /// Plain least squares would serve the busiest images and leave grain in the flat ones, so each
 /// image is weighted by the inverse of its error.
 pub fn regress(images: &[Vec<&[f32]>], bands: &[Range<usize>]) -> Vec<Vec<f32>> {
     let terms = images[0].len() - 1;
-    let gram = |vectors: &Vec<&[f32]>, band: &Range<usize>| {
-        let product = |row: usize, column: usize| {
-            if row < column { 0.0 } else { dot(&vectors[row][band.clone()], &vectors[column][band.clone()]) }
-        };
-        let mut gram = DMatrix::from_fn(terms + 1, terms + 1, product);
-        gram.fill_upper_triangle_with_lower_triangle();
-        gram
-    };
     let grams: Vec<Vec<_>> =
         images.iter().map(|vectors| bands.iter().map(|band| gram(vectors, band)).collect()).collect();
 

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::fit::Student;
+use super::refine::{self, Refiner};
 use super::teacher::{self, Teacher, psnr};
 use super::{GROUP, MOST_STEPS, Metered, search};
 use crate::bundle::tables;
 use crate::error::require;
 use crate::sampler::{Choices, Executor, FittedSolver, Plan};
-use crate::{Model, Sampler, Spacing, Stage};
+use crate::{Backend, Model, Sampler, Spacing, Stage};
 
 /// The stock samplers that win at some step count.
 const RIVALS: [(Sampler, Spacing); 4] = [
@@ -30,6 +31,8 @@ pub struct Effort<'a> {
     pub grids: usize,
     /// The timesteps to evaluate at. If there are none, they are searched for.
     pub times: &'a [f64],
+/// Steps of gradient descent after the regression.
+pub rounds: usize,
 }
 
 /// Mean PSNR against the accurate images of seeds that nothing was fitted on.
@@ -61,6 +64,8 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
         effort.times.is_empty() || times_fit,
         "--times must be {steps} falling timesteps, one for each of --steps"
     );
+    require!(effort.rounds == 0 || model.device().backend == Backend::Cpu, "--refine needs --backend cpu");
+    let tape = (effort.rounds > 0).then(|| refine::tape(model)).transpose()?;
     tables.writable_folder()?;
 
     let name = tables::solver_name(steps);
@@ -84,7 +89,7 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
     let mut network = Metered::new(
         model,
         Stage::Fit,
-        steps * (usize::from(!times_fit) * effort.grids * searched + count + held_out * (rivals.len() + 1)),
+        steps * (usize::from(!times_fit) * effort.grids * searched + count),
     )?;
     let student =
         |count: usize| Student::new(&teacher, first..first + count, shape, schedule.config().prediction_type, steps);
@@ -99,7 +104,13 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
         "--times are too close together; the trajectories have only {} times",
         teacher.end()
     );
-    let (solver, _) = student(count)?.fit(&mut network, &grid)?;
+    let (mut solver, _) = student(count)?.fit(&mut network, &grid)?;
+    drop(network);
+    if let Some(tape) = tape {
+        solver = Refiner::new(model, tape, &teacher, solver)?.refine(model, first..first + count, effort.rounds)?;
+    }
+
+    let mut network = Metered::new(model, Stage::Sample, steps * held_out * (rivals.len() + 1))?;
 
     let mut score = |plan: &Plan| -> Result<f64> {
         let image_len = shape.iter().product();

@@ -1,10 +1,12 @@
 """Small random networks, and what diffusers makes with them."""
 
 import json
+from pathlib import Path
 
 import diffusers
 import numpy as np
 import torch
+from PIL import Image
 
 SMALL = {
     "sample_size": 16,
@@ -56,3 +58,18 @@ def decibels(image, reference):
     """PSNR over the reference's own range, unclipped, since a random network's images are large."""
     peak = 2 * max(1.0, float(np.sqrt(np.mean(reference**2))))
     return 10 * np.log10(peak**2 / max(np.mean((image.astype(np.float64) - reference) ** 2), 1e-20))
+
+
+def pictures(folder, count, side=16):
+    """A folder of random pictures."""
+    Path(folder).mkdir()
+    for number, pixels in enumerate(np.random.default_rng(count).integers(256, size=(count, side, side, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(Path(folder) / f"{number}.png")
+    return Path(folder)
+
+
+def read_checkpoint(folder):
+    """Each tensor's values, two moments and moving average."""
+    with Path(folder, "training/checkpoint.bin").open("rb") as file:
+        tensors = json.loads(file.readline())["tensors"]
+        return {name: np.frombuffer(file.read(16 * size), "<f4").reshape(4, size) for name, size in tensors}
