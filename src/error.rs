@@ -4,26 +4,33 @@
 #[derive(Debug)]
 pub struct InvalidRequest(pub String);
 
-impl std::fmt::Display for InvalidRequest {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for InvalidRequest {}
+/// The root of the error of a sampler that has reached NaN or infinity.
+#[derive(Debug)]
+pub struct NotFinite(pub String);
 
 /// The root of the error of work that its caller has stopped.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Interrupted;
 
-impl std::fmt::Display for Interrupted {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("interrupted")
-    }
+macro_rules! errors {
+    ($($name:ty: |$this:pat_param| $text:expr;)+) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $this = self;
+                formatter.write_str($text)
+            }
+        }
+
+        impl std::error::Error for $name {}
+    )+};
 }
 
-impl std::error::Error for Interrupted {}
+errors! {
+    InvalidRequest: |error| &error.0;
+    NotFinite: |error| &error.0;
+    Interrupted: |_| "interrupted";
+}
 
 /// Returns an [`InvalidRequest`] with this message unless the condition holds.
 macro_rules! require {

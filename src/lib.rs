@@ -26,8 +26,8 @@ mod train;
 mod tune;
 
 pub use backend::{Backend, DeviceOptions, Precision};
-pub use bundle::Manifest;
-pub use error::{Interrupted, InvalidRequest};
+pub use bundle::{Defaults, Latent, Manifest, Text};
+pub use error::{Interrupted, InvalidRequest, NotFinite};
 pub use export::ScheduleOptions;
 pub use kernels::InstructionSet;
 pub use pipeline::{DEFAULT_MODEL, LoadOptions, Model, Request};

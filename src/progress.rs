@@ -22,8 +22,8 @@ pub enum Stage {
     /// Fitting to them, counted likewise.
     Fit,
     /// Refining a solver, counted in rounds.
-Refine,
-/// Reading pictures to train on, counted in files.
+    Refine,
+    /// Reading pictures to train on, counted in files.
     Read,
     /// Training, counted in steps.
     Train,

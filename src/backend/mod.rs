@@ -61,6 +61,9 @@ pub struct DeviceOptions {
     /// The CPU instructions to use [default: the fastest that this CPU has]
     #[arg(long, value_name = "NAME")]
     pub instructions: Option<InstructionSet>,
+    /// Hold only the running layer's weights, and keep large feature maps on the disk [default: when the model would not fit]
+    #[arg(long)]
+    pub low_memory: bool,
 }
 
 impl DeviceOptions {
@@ -70,6 +73,11 @@ impl DeviceOptions {
         require!(
             self.instructions.is_none() || self.backend == Backend::Cpu,
             "--instructions applies to --backend cpu, not {}",
+            self.backend
+        );
+        require!(
+            !self.low_memory || self.backend == Backend::Cpu,
+            "--low-memory applies to --backend cpu, not {}",
             self.backend
         );
         Ok(())
@@ -96,7 +104,7 @@ pub struct LayerCost {
 }
 
 /// A network that is ready to run at one image size.
-pub trait Network: Send {
+pub trait Network {
     /// The first input and each output hold several images. The other inputs hold one value for all.
     fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()>;
 
@@ -120,7 +128,7 @@ pub fn load(
     count: usize,
     options: &DeviceOptions,
     progress: &Progress,
-) -> Result<Box<dyn Network>> {
+) -> Result<Box<dyn Network + Send>> {
     Ok(match options.backend {
         Backend::Cpu => Box::new(cpu::CpuNetwork::load(network, signature, options, progress)?),
         _ => Box::new(ort::OrtNetwork::load(network, signature, count, options, progress)?),

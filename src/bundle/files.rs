@@ -40,12 +40,17 @@ pub fn release(file: &Mmap, bytes: Range<usize>) {
     let _ = unsafe { file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
 }
 
-/// Reads a JSON object, in any Unicode encoding that a byte-order mark names. It is parsed as JSON5
-/// because Python writes `-Infinity`, which becomes null.
-pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
+/// Reads UTF-8, or the Unicode encoding that a byte-order mark names.
+pub fn read_text(path: &Path) -> Result<String> {
     let bytes = map(path)?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    json5::from_str(&text)
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not text in UTF-8; save it as that", path.display());
+    Ok(text.into())
+}
+
+/// Reads a JSON object. It is parsed as JSON5 because Python writes `-Infinity`, which becomes null.
+pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    json5::from_str(&read_text(path)?)
         .with_context(|| format!("{} is not a JSON object; correct it or fetch it again", path.display()))
 }
 

@@ -6,13 +6,14 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::onnx::Signature;
-use super::{PREDICTION, Role, SAMPLE, TIMESTEP, Written, files, head_output};
+use super::{CONTEXT, IMAGE, LATENT, PREDICTION, Role, SAMPLE, TIMESTEP, TOKENS, Written, files, head_output};
 use crate::process::{Schedule, ScheduleConfig};
-use crate::sampler::Variance;
+use crate::sampler::{Sampler, Variance};
 
 const FORMAT_VERSION: u64 = 2;
 const LONGEST_SIDE: usize = 4096;
 const MOST_CHANNELS: usize = 1024;
+const WIDEST_TEXT: usize = 1 << 14;
 
 /// What a bundle says about its model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,6 +36,68 @@ pub struct Manifest {
     /// The variances that its denoiser has a head for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variance_heads: Vec<Variance>,
+    /// Its autoencoder, if it denoises latents. `sample_shape` and `size_multiple` are then theirs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latent: Option<Latent>,
+    /// Its text encoder, if it takes a prompt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text: Option<Text>,
+    /// How a model that takes a prompt is meant to be sampled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub defaults: Option<Defaults>,
+}
+
+/// What a bundle says about its autoencoder.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Latent {
+    /// The channels of the images.
+    pub image_channels: usize,
+    /// Pixels along the side of one latent pixel.
+    pub factor: usize,
+    /// What the encoder's output is multiplied by for the denoiser.
+    pub scale: f32,
+    /// Whether the encoder gives log-variances after its means.
+    pub has_variance: bool,
+    /// Whether latents are moved to their nearest codes before they are decoded.
+    pub is_quantised: bool,
+    /// The hash of the decoder's weights.
+    pub decoder_hash: String,
+    /// The hash of the encoder's weights, if there is an encoder.
+    pub encoder_hash: Option<String>,
+}
+
+/// What a bundle says about its text encoder.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Text {
+    /// The length that a prompt is padded to, with its two end marks.
+    pub tokens: usize,
+    /// The channels of each token's encoding.
+    pub width: usize,
+    /// The token that pads.
+    pub pad_id: u32,
+    /// The hash of its weights.
+    pub hash: String,
+}
+
+/// The settings for a request that leaves them open, where there is no fitted solver.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Defaults {
+    /// The evaluations for each image.
+    pub steps: usize,
+    /// The way from noise to image.
+    pub sampler: Sampler,
+    /// The guidance scale.
+    pub cfg_scale: f64,
+}
+
+impl Default for Defaults {
+    /// Higher orders are unstable under strong guidance (Lu et al. 2022).
+    fn default() -> Self {
+        Self { steps: 20, sampler: Sampler::DpmMultistep2, cfg_scale: 7.5 }
+    }
 }
 
 impl Manifest {
@@ -54,6 +117,9 @@ impl Manifest {
             weights_hash: denoiser.hash,
             schedule,
             variance_heads: Vec::new(),
+            latent: None,
+            text: None,
+            defaults: None,
         }
     }
 
@@ -67,19 +133,58 @@ impl Manifest {
     }
 
     pub(super) fn hashes(&self) -> impl Iterator<Item = (Role, &str)> {
-        [(Role::Denoiser, self.weights_hash.as_str())].into_iter()
+        let (latent, text) = (self.latent.as_ref(), self.text.as_ref());
+        let hashes = [
+            (Role::Denoiser, Some(&self.weights_hash)),
+            (Role::Decoder, latent.map(|latent| &latent.decoder_hash)),
+            (Role::Encoder, latent.and_then(|latent| latent.encoder_hash.as_ref())),
+            (Role::Text, text.map(|text| &text.hash)),
+        ];
+        hashes.into_iter().filter_map(|(role, hash)| Some((role, hash?.as_str())))
     }
 
-    /// Notes that one of its networks has been written anew.
-    pub(crate) fn record(&mut self, _role: Role, written: Written) {
-        (self.weights_hash, self.parameters) = (written.hash, written.parameters);
+    /// Notes that its denoiser or its text encoder has been written anew.
+    pub(crate) fn record(&mut self, role: Role, written: Written) {
+        match self.text.as_mut().filter(|_| role == Role::Text) {
+            Some(text) => text.hash = written.hash,
+            None => (self.weights_hash, self.parameters) = (written.hash, written.parameters),
+        }
+    }
+
+    /// Pixels along the side of one pixel of a sample.
+    pub(crate) fn factor(&self) -> usize {
+        self.latent.as_ref().map_or(1, |latent| latent.factor)
+    }
+
+    /// The shape of the image that a sample of this shape becomes.
+    pub(crate) fn image_shape(&self, [channels, height, width]: [usize; 3]) -> [usize; 3] {
+        let [height, width] = [height, width].map(|side| side.saturating_mul(self.factor()));
+        [self.latent.as_ref().map_or(channels, |latent| latent.image_channels), height, width]
+    }
+
+    /// A network's inputs and output, for samples of `shape`.
+    pub(crate) fn signature_of(&self, role: Role, shape: [usize; 3]) -> Signature {
+        let value = |name: &str, shape: &[usize]| vec![(name.to_owned(), shape.to_vec())];
+        let moments = 1 + usize::from(self.latent.as_ref().is_some_and(|latent| latent.has_variance));
+        let (image, context) =
+            (self.image_shape(shape), self.text.as_ref().map_or([0; 2], |text| [text.tokens, text.width]));
+        match role {
+            Role::Denoiser => self.signature(shape, None),
+            Role::Encoder => Signature {
+                inputs: value(IMAGE, &image),
+                outputs: value(LATENT, &[moments * shape[0], shape[1], shape[2]]),
+            },
+            Role::Decoder => Signature { inputs: value(LATENT, &shape), outputs: value(IMAGE, &image) },
+            Role::Text => Signature { inputs: value(TOKENS, &context[..1]), outputs: value(CONTEXT, &context) },
+        }
     }
 
     /// The denoiser's inputs and outputs for samples of `shape`.
     pub(crate) fn signature(&self, shape: [usize; 3], head: Option<Variance>) -> Signature {
         let outputs = [PREDICTION.to_owned()].into_iter().chain(head.map(head_output));
+        let context = self.text.as_ref().map(|text| (CONTEXT.into(), vec![text.tokens, text.width]));
         Signature {
-            inputs: vec![(SAMPLE.into(), shape.into()), (TIMESTEP.into(), Vec::new())],
+            inputs: [(SAMPLE.into(), shape.into()), (TIMESTEP.into(), Vec::new())].into_iter().chain(context).collect(),
             outputs: outputs.map(|name| (name, shape.into())).collect(),
         }
     }
@@ -104,7 +209,20 @@ impl Manifest {
             "the images have {channels} channels, but must have 1 to {MOST_CHANNELS}"
         );
         ensure!(blake3::Hash::from_hex(&self.weights_hash).is_ok(), "weights_hash is not 64 hexadecimal digits");
-        for side in &self.sample_shape[1..] {
+        if let Some(Latent { image_channels, factor, scale, .. }) = &self.latent {
+            ensure!(
+                (1..=MOST_CHANNELS).contains(image_channels)
+                    && (1..=LONGEST_SIDE).contains(factor)
+                    && scale.is_normal(),
+                "latent is out of range"
+            );
+        }
+        ensure!(self.text.as_ref().is_none_or(|text| (2..=LONGEST_SIDE).contains(&text.tokens) && (1..=WIDEST_TEXT).contains(&text.width)), "text is out of range");
+        ensure!(
+            self.defaults.as_ref().is_none_or(|defaults| defaults.sampler != Sampler::Fitted),
+            "the default sampler is not a stock one"
+        );
+        for side in &self.image_shape(self.sample_shape)[1..] {
             self.check_side("the sample size", *side).map_err(anyhow::Error::msg)?;
         }
         Schedule::new(self.schedule.clone()).map(drop)
@@ -112,7 +230,7 @@ impl Manifest {
 
     /// Whether the network can work at this height or width, which the message calls `subject`.
     pub(crate) fn check_side(&self, subject: &str, side: usize) -> Result<(), String> {
-        let multiple = self.size_multiple.unwrap_or(1);
+        let multiple = self.size_multiple.unwrap_or(1).saturating_mul(self.factor());
         if !(1..=LONGEST_SIDE).contains(&side) {
             Err(format!("{subject} is {side}, but must be from 1 to {LONGEST_SIDE}"))
         } else if !side.is_multiple_of(multiple) {

@@ -21,7 +21,7 @@ use anyhow::Result;
 use crate::sampler::Variance;
 
 pub use component::{Component, Role};
-pub use manifest::Manifest;
+pub use manifest::{Defaults, Latent, Manifest, Text};
 pub use weights::Weights;
 pub use writer::{BundleWriter, NetworkWriter, Written};
 
@@ -36,6 +36,15 @@ pub const PACKED: &str = "packed";
 pub const SAMPLE: &str = "sample";
 pub const TIMESTEP: &str = "timestep";
 pub const PREDICTION: &str = "out_sample";
+
+/// The text encoder's input, and its output, which is the denoiser's third input.
+pub const TOKENS: &str = "tokens";
+pub const CONTEXT: &str = "context";
+/// The autoencoder's two sides.
+pub const IMAGE: &str = "image";
+pub const LATENT: &str = "latent";
+/// The tensor among a quantised decoder's weights that holds its codes.
+pub const CODEBOOK: &str = "quantize.embedding.weight";
 
 /// The denoiser's output for a variance head, with which the names of the head's nodes and tensors start.
 pub fn head_output(head: Variance) -> String {

@@ -12,7 +12,7 @@ use crate::process::ScheduleConfig;
 
 /// The folder of tables, in a bundle and in the cache.
 pub const TABLES: &str = "tables";
-pub const VARIANCE: &str = "variance";
+
 const FORMAT_VERSION: u64 = 1;
 
 /// The tables in `models/`.
@@ -24,8 +24,17 @@ macro_rules! shipped {
 const SHIPPED: &[(&str, &str)] =
     shipped!("solver-3" "solver-4" "solver-5" "solver-6" "solver-8" "solver-10" "solver-15" "solver-20" "variance");
 
-pub fn solver_name(steps: usize) -> String {
-    format!("solver-{steps}")
+/// Guidance changes a model's trajectories, so a table serves one scale.
+fn guided(name: &str, cfg_scale: Option<f64>) -> String {
+    cfg_scale.map_or(name.into(), |scale| format!("cfg{scale}-{name}"))
+}
+
+pub fn solver_name(steps: usize, cfg_scale: Option<f64>) -> String {
+    guided(&format!("solver-{steps}"), cfg_scale)
+}
+
+pub fn variance_name(cfg_scale: Option<f64>) -> String {
+    guided("variance", cfg_scale)
 }
 
 /// All that a table's numbers depend on.

@@ -77,11 +77,24 @@ impl BundleWriter {
 
     /// Copies those of another bundle's networks and descriptions that have not been written here.
     pub fn copy_rest(&self, from: &Bundle) -> Result<()> {
-        let networks = from.networks().flat_map(|network| [network.role.graph_file(), network.role.weights_file()]);
+        self.rest(from, from.manifest()).try_for_each(|name| self.copy_file(&from.folder().join(&name), &name))
+    }
+
+    /// Likewise for a bundle in the cache, which takes no room for them where the disk has links.
+    pub fn link_rest(&self, from: &Bundle, manifest: &Manifest) -> Result<()> {
+        self.rest(from, manifest).try_for_each(|name| {
+            let file = from.folder().join(&name);
+            file.canonicalize()
+                .and_then(|file| std::fs::hard_link(file, self.folder().join(&name)))
+                .or_else(|_| self.copy_file(&file, &name))
+        })
+    }
+
+    fn rest(&self, from: &Bundle, manifest: &Manifest) -> impl Iterator<Item = String> {
+        let networks = manifest.hashes().flat_map(|(role, _)| [role.graph_file(), role.weights_file()]);
         let described =
             [CONFIG, TOKENIZER].map(String::from).into_iter().filter(|name| from.folder().join(name).exists());
-        let mut missing = networks.chain(described).filter(|name| !self.folder().join(name).exists());
-        missing.try_for_each(|name| self.copy_file(&from.folder().join(&name), &name))
+        networks.chain(described).filter(|name| !self.folder().join(name).exists())
     }
 
     /// Writes the manifest. The bundle is still under its temporary name.

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::{ModelArguments, terminal};
 use crate::backend::LayerCost;
+use crate::bundle::Role;
 use crate::sampler::Generator;
 use crate::{Progress, ScheduleOptions};
 
@@ -23,6 +24,9 @@ pub struct Arguments {
     /// Images in each evaluation
     #[arg(short, long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
     batch_count: u32,
+    /// Which of the model's networks to time
+    #[arg(long, value_name = "NAME", default_value_t = Role::Denoiser)]
+    network: Role,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -47,13 +51,17 @@ struct Report {
 
 pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     let mut model = arguments.model.load(ScheduleOptions::default(), progress)?;
-    let (name, image_len, last) =
-        (model.manifest().name.clone(), model.shape().iter().product::<usize>(), model.schedule().len() - 1);
-    let batch = arguments.batch_count as usize;
-    let network = model.network(batch, None)?;
-    let mut samples = vec![0.0; batch * image_len];
-    Generator::new(0).fill(&mut samples);
-    let (mut predictions, chunk) = (samples.clone(), network.batch_size() * image_len);
+    let (name, last, batch) =
+        (model.manifest().name.clone(), model.schedule().len() - 1, arguments.batch_count as usize);
+    let signature = model.manifest().signature_of(arguments.network, model.sample_shape());
+    let (input_len, output_len) = (signature.input_len(0), signature.output_len(0));
+    let context = vec![0.5; if signature.inputs.len() > 2 { signature.input_len(2) } else { 0 }];
+    let (inputs, network) = (signature.inputs.len(), model.networks().get(arguments.network, signature, batch)?);
+    let (mut samples, mut predictions, chunk) =
+        (vec![0.0; batch * input_len], vec![0.0; batch * output_len], network.batch_size());
+    if arguments.network != Role::Text {
+        Generator::new(0).fill(&mut samples);
+    }
 
     let mut times = Vec::new();
     for run in 0..WARM_UP_RUNS + arguments.runs {
@@ -65,9 +73,9 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         let timestep = last as f32 * (1 + run % 3) as f32 / 4.0;
         let start = Instant::now();
         samples
-            .chunks(chunk)
-            .zip(predictions.chunks_mut(chunk))
-            .try_for_each(|(samples, out)| network.run(&[samples, &[timestep]], &mut [out]))?;
+            .chunks(chunk * input_len)
+            .zip(predictions.chunks_mut(chunk * output_len))
+            .try_for_each(|(samples, out)| network.run(&[samples, &[timestep], &context][..inputs], &mut [out]))?;
         times.push(1e3 * start.elapsed().as_secs_f64() / batch as f64);
     }
     times.sort_by(f64::total_cmp);

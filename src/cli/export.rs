@@ -48,9 +48,10 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     let sets =
         arguments.pack.map_or(Vec::new(), |sets| if sets.is_empty() { vec![InstructionSet::best()] } else { sets });
     let pack = |bundle: &Bundle| {
-        let (network, signature) =
-            (bundle.denoiser(), bundle.manifest().signature(bundle.manifest().sample_shape, None));
-        for &precision in &arguments.precision {
+        for (network, &precision) in
+            bundle.networks().flat_map(|network| std::iter::repeat(network).zip(&arguments.precision))
+        {
+            let signature = bundle.manifest().signature_of(network.role, bundle.manifest().sample_shape);
             sets.iter().try_for_each(|&set| cpu::pack_into_bundle(&network, &signature, (set, precision), progress))?;
             if let Some(count) = arguments.pack_tensorrt {
                 ort::pack_tensorrt(&network, &signature, count as usize, precision, progress)?;

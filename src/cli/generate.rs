@@ -25,6 +25,7 @@ const SHOWCASE_SIDE: usize = 192;
 #[command(after_help = "Examples:
   fewstep generate                              an enlarged grid from the default model
   fewstep generate -b 8 -s 1 -o img_%03d.png    eight files, from seeds 1 to 8
+  fewstep generate -m stabilityai/sd-turbo -p \"a lighthouse at dusk\"
   fewstep generate -i cat.png --mask ears.png -o new-ears.png
   fewstep generate --sampler ddim --spacing leading --steps 50 -o same-as-diffusers.npy")]
 pub struct Arguments {
@@ -56,6 +57,15 @@ pub struct Arguments {
     /// The noise that ddpm or ddim adds, in place of the checkpoint's
     #[arg(long, value_name = "NAME")]
     variance: Option<Variance>,
+    /// What to show, for a model that takes a prompt
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// What to steer away from
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    negative_prompt: Option<String>,
+    /// How closely to follow the prompt; up to 1 there is no guidance, at half the cost [default: the model's own]
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    cfg_scale: Option<f64>,
     /// A picture to start from; it is scaled and cropped to the model's size
     #[arg(short, long, value_name = "IMAGE")]
     init_image: Option<PathBuf>,
@@ -82,6 +92,9 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         eta,
         degree,
         variance,
+        prompt: arguments.prompt,
+        negative_prompt: arguments.negative_prompt,
+        cfg_scale: arguments.cfg_scale,
         ..Default::default()
     };
     request.choices()?;
@@ -113,7 +126,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     match format {
         Format::Png => {
             let mut grid = Grid::new(each_file, shape, enlargement);
-            model.follow(&recipe, &request, |number, image| {
+            model.follow(&recipe, &request, None, |number, image| {
                 grid.place(number % each_file, image);
                 if (number + 1) % each_file != 0 {
                     return Ok(());
@@ -126,7 +139,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
                 save(first, &|file| grid.write_png(file, &parameters))
             })?;
         }
-        Format::Npy if each_file == 1 => model.follow(&recipe, &request, |number, image| {
+        Format::Npy if each_file == 1 => model.follow(&recipe, &request, None, |number, image| {
             save(number, &|file| write_npy(image.insert_axis(Axis(0)), file))
         })?,
         Format::Npy => {
@@ -196,6 +209,12 @@ fn settings(model: &mut Model, request: &Request, recipe: &Recipe, backend: Back
     pairs.extend(choices.eta.map(|eta| format!("Eta: {eta}")));
     pairs.extend(choices.degree.map(|degree| format!("Degree: {degree}")));
     pairs.extend(choices.variance.map(|variance| format!("Variance: {variance}")));
+    pairs.extend(recipe.cfg_scale.map(|scale| format!("CFG scale: {scale}")));
+    for (name, text) in [("Prompt", &request.prompt), ("Negative prompt", &request.negative_prompt)] {
+        pairs.extend(
+            text.as_ref().map(|text| serde_json::to_string(text).map(|text| format!("{name}: {text}"))).transpose()?,
+        );
+    }
     pairs.extend(choices.strength.map(|strength| format!("Strength: {strength}")));
     pairs.push(format!(
         "Size: {width}x{height}, Model: {}, Model hash: {}",

@@ -13,7 +13,7 @@ use crate::backend::ort;
 use crate::bundle::{Bundle, PACKED, cache, tables};
 use crate::export::Source;
 use crate::kernels::level2_cache_bytes;
-use crate::{Backend, DEFAULT_MODEL, DeviceOptions, InstructionSet, Manifest, tune};
+use crate::{Backend, DEFAULT_MODEL, Defaults, DeviceOptions, InstructionSet, Manifest, tune};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -116,7 +116,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 fn fitted_steps(bundle: &Bundle) -> Result<Vec<usize>> {
     let tables = tables::Tables::new(bundle, bundle.manifest().sample_shape, &bundle.manifest().schedule);
-    let found = (1..=tune::MOST_STEPS).map(|steps| tables.find(&tables::solver_name(steps), |_: IgnoredAny| Ok(steps)));
+    let found = (1..=tune::MOST_STEPS).map(|steps| {
+        tables.find(
+            &tables::solver_name(steps, bundle.manifest().defaults.as_ref().map(|defaults| defaults.cfg_scale)),
+            |_: IgnoredAny| Ok(steps),
+        )
+    });
     found.filter_map(Result::transpose).collect()
 }
 
@@ -128,12 +133,31 @@ impl Report {
             "bundle",
             self.bundle.as_ref().map_or("not exported yet; `fewstep generate` does that".into(), folder),
         ));
-        if let Some(Manifest { sample_shape: [channels, height, width], parameters, weights_hash, schedule, .. }) =
-            &self.manifest
-        {
-            let curve =
-                if schedule.trained_betas.is_some() { "listed".into() } else { schedule.beta_schedule.to_string() };
+        if let Some(manifest @ Manifest { parameters, weights_hash, schedule, .. }) = &self.manifest {
+            let [channels, height, width] = manifest.image_shape(manifest.sample_shape);
+            let curve = if let Some(blur) = schedule.blur {
+                format!("blurring to {blur} pixels, with cosine")
+            } else if schedule.trained_betas.is_some() {
+                "listed".into()
+            } else {
+                schedule.beta_schedule.to_string()
+            };
             rows.push(("images", format!("{width}x{height}, {channels} channels")));
+            rows.extend(manifest.latent.as_ref().map(|latent| {
+                ("latents", format!("{} channels at 1/{} of the size", manifest.sample_shape[0], latent.factor))
+            }));
+            rows.extend(manifest.text.as_ref().zip(manifest.defaults.as_ref()).map(
+                |(text, Defaults { steps, sampler, cfg_scale })| {
+                    (
+                        "prompt",
+                        format!(
+                            "up to {} tokens; by default {steps} steps of {sampler} at a guidance of {cfg_scale}",
+                            text.tokens - 2
+                        ),
+                    )
+                },
+            ));
+            rows.extend(manifest.variance_heads.iter().map(|head| ("head", format!("for --variance {head}"))));
             rows.push(("weights", format!("{:.1} million, hash {}", *parameters as f64 / 1e6, &weights_hash[..16])));
             rows.push((
                 "schedule",

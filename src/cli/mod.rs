@@ -58,17 +58,21 @@ struct ModelArguments {
     /// A LoRA adapter to merge into the model
     #[arg(long, value_name = "FILE")]
     lora: Option<PathBuf>,
+    /// Another autoencoder, such as the fast madebyollin/taesd: a folder or a Hugging Face id
+    #[arg(long, value_name = "MODEL")]
+    vae: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceOptions,
 }
 
 impl ModelArguments {
     fn options(&self, schedule: ScheduleOptions, progress: &Progress) -> LoadOptions {
-        let Self { width, height, lora, device, .. } = self;
+        let Self { width, height, lora, vae, device, .. } = self;
         LoadOptions {
             width: *width,
             height: *height,
             lora: lora.clone(),
+            vae: vae.clone(),
             device: device.clone(),
             schedule,
             progress: progress.clone(),

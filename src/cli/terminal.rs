@@ -39,7 +39,8 @@ fn bar(stage: Stage, done: u64, total: u64) -> ProgressBar {
         Stage::Sample => ("sampling", EVALUATIONS),
         Stage::Solve => ("solving trajectories", EVALUATIONS),
         Stage::Fit => ("fitting", EVALUATIONS),
-        Stage::Refine => ("refining", "{pos}/{len} rounds"), Stage::Read => ("reading pictures", "{pos}/{len}"),
+        Stage::Refine => ("refining", "{pos}/{len} rounds"),
+        Stage::Read => ("reading pictures", "{pos}/{len}"),
         Stage::Train => ("training", "{pos}/{len} steps, loss {msg}"),
     };
     let bar = ProgressBar::new(total).with_position(done).with_finish(ProgressFinish::AndClear);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{ModelArguments, terminal};
-use crate::tune::{self, Effort};
+use crate::tune::{self, Effort, Subject};
 use crate::{InvalidRequest, Progress, ScheduleOptions, Variance};
 
 #[derive(clap::Args)]
@@ -27,14 +27,20 @@ pub struct Arguments {
     #[arg(long, value_name = "T,..", value_delimiter = ',', requires = "steps", conflicts_with = "grids")]
     times: Vec<f64>,
     /// Then take this many steps of gradient descent through the network
-#[arg(long, value_name = "N", default_value_t = 0, requires = "steps")]
-refine: usize,
-/// Estimate what `generate --variance` needs
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "steps")]
+    refine: usize,
+    /// Estimate what `generate --variance` needs
     #[arg(long, value_name = "NAME", group = "work")]
     variance: Option<Variance>,
     /// A folder of pictures to estimate the variance from [default: the model's own samples]
     #[arg(long, value_name = "DIR", requires = "variance")]
     data: Option<PathBuf>,
+    /// A prompt to tune under; repeat it for several [default: eight varied ones]
+    #[arg(short, long, value_name = "TEXT")]
+    prompt: Vec<String>,
+    /// The guidance scale to tune for [default: the model's own]
+    #[arg(long, value_name = "F")]
+    cfg_scale: Option<f64>,
     #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
@@ -49,11 +55,17 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         .into());
     }
     let mut model = arguments.model.load(arguments.schedule, progress)?;
+    let mut subject = Subject::new(&mut model, arguments.prompt, arguments.cfg_scale)?;
     if let Some(steps) = arguments.steps {
         let outcome = tune::fit_solver(
-            &mut model,
+            &mut subject,
             steps,
-            Effort { trajectories: arguments.trajectories, grids: arguments.grids, times: &arguments.times, rounds: arguments.refine },
+            Effort {
+                trajectories: arguments.trajectories,
+                grids: arguments.grids,
+                times: &arguments.times,
+                rounds: arguments.refine,
+            },
         )?;
         terminal::print(format_args!(
             "mean PSNR against the accurate image, on {} seeds that were not fitted on:",
@@ -72,7 +84,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
     if arguments.variance.is_some() {
         terminal::print(format_args!(
             "kept as {}",
-            tune::estimate_variances(&mut model, arguments.data.as_deref())?.display()
+            tune::estimate_variances(&mut subject, arguments.data.as_deref())?.display()
         ))?;
     }
     Ok(())

@@ -21,6 +21,8 @@ pub struct Builder<'a> {
     progress: &'a Progress,
     /// The layer being built, which names its nodes.
     scope: String,
+    /// Whether the next layer has no bias.
+    pub(super) is_unbiased: bool,
 }
 
 impl<'a> Builder<'a> {
@@ -35,11 +37,25 @@ impl<'a> Builder<'a> {
 
     /// Adds to a model whose weights `writer` already has.
     pub fn extend(mut model: ModelProto, tensors: Tensors<'a>, writer: NetworkWriter, progress: &'a Progress) -> Self {
-        Self { graph: model.graph.take().unwrap_or_default(), model, tensors, writer, progress, scope: String::new() }
+        Self {
+            graph: model.graph.take().unwrap_or_default(),
+            model,
+            tensors,
+            writer,
+            progress,
+            scope: String::new(),
+            is_unbiased: false,
+        }
     }
 
     pub fn enter(&mut self, layer: &str) {
         self.scope = layer.into();
+    }
+
+    /// Leaves out the next layer's bias.
+    pub fn unbiased(&mut self) -> &mut Self {
+        self.is_unbiased = true;
+        self
     }
 
     pub fn op(&mut self, op: &str, inputs: &[&str], attributes: &[(&str, Attribute)]) -> Value {
@@ -48,9 +64,9 @@ impl<'a> Builder<'a> {
         output
     }
 
-    /// The first and the second half of a value's channels.
-    pub fn split_channels(&mut self, input: &str) -> [Value; 2] {
-        let first = self.op("Split", &[input], &[("axis", Attribute::Int(1))]);
+    /// The first and the second half of a value along an axis.
+    pub fn split(&mut self, input: &str, axis: i64) -> [Value; 2] {
+        let first = self.op("Split", &[input], &[("axis", Attribute::Int(axis))]);
         let second = format!("{first}/second");
         self.graph.node.last_mut().into_iter().for_each(|split| split.output.push(second.clone()));
         [first, second]

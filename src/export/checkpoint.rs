@@ -1,78 +1,204 @@
-//! Finding the files of a diffusers checkpoint, in a folder or on the hub.
+//! Finding the files of a diffusers or optimum checkpoint, in a folder or on the hub.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::config::{self, UNetConfig};
+use super::autoencoder::AutoencoderConfig;
+use super::clip::ClipConfig;
+use super::config::{self, Parts};
+use super::import;
+use super::tokenizer::TokenizerFiles;
+use super::unet_config::UNetConfig;
 use crate::Progress;
 
-const WEIGHT_FILES: [&str; 3] = [
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.fp16.safetensors",
-    "diffusion_pytorch_model.bf16.safetensors",
-];
+const DIFFUSERS: &str = "diffusion_pytorch_model";
 
-pub struct Checkpoint {
+/// One network's files. The weights are safetensors, or an ONNX graph.
+pub struct Files {
     pub config: PathBuf,
     pub weights: PathBuf,
-    pub schedule: Option<PathBuf>,
 }
 
-impl Checkpoint {
-    pub fn in_folder(folder: &Path) -> Result<Self> {
-        let find = |file: &str| Ok(Some(folder.join(file)).filter(|path| path.is_file()));
-        let mut checkpoint = Self::locate(&folder.display().to_string(), &find)?;
-        // Someone who names a pipeline's `unet` folder still means that pipeline's schedule.
-        if checkpoint.schedule.is_none() && folder.join("../model_index.json").is_file() {
-            config::check_pipeline(&folder.join("../model_index.json"))?;
-            checkpoint.schedule = find("../scheduler/scheduler_config.json")?;
-        }
-        Ok(checkpoint)
+pub struct Checkpoint {
+    pub unet: Files,
+    pub schedule: Option<PathBuf>,
+    pub autoencoder: Option<Files>,
+    /// optimum keeps the encoder in a graph of its own.
+    pub encoder: Option<PathBuf>,
+    pub text: Option<(Files, TokenizerFiles)>,
+}
+
+/// A place that has files by their names within a checkpoint.
+struct Place<'a> {
+    name: &'a str,
+    find: &'a dyn Fn(&str) -> Result<Option<PathBuf>>,
+    is_remote: bool,
+}
+
+impl Place<'_> {
+    fn first_of(&self, files: &[impl AsRef<str>]) -> Result<Option<PathBuf>> {
+        files.iter().find_map(|file| (self.find)(file.as_ref()).transpose()).transpose()
     }
 
-    #[cfg(feature = "download")]
-    pub fn on_hub(id: &str, progress: &Progress) -> Result<Self> {
-        let repository = crate::bundle::hub::Repository::new(id, progress)?;
-        match Self::locate(id, &|file| Ok(repository.cached(file))) {
-            // Without its schedule, the cache may hold only a part of the model.
-            Ok(checkpoint) if checkpoint.schedule.is_some() => Ok(checkpoint),
-            _ => Self::locate(id, &|file| repository.download(file)),
-        }
+    fn require(&self, file: &str) -> Result<PathBuf> {
+        (self.find)(file)?.with_context(|| format!("{} has no {file}; fetch the whole model again", self.name))
     }
 
-    #[cfg(not(feature = "download"))]
-    pub fn on_hub(id: &str, _progress: &Progress) -> Result<Self> {
-        bail!(
-            "{id} is not a file or folder here, and this fewstep was built without the `download` feature; export the model elsewhere and pass its folder to --model"
-        )
+    /// An ONNX graph, with the file that holds its weights beside it.
+    fn graph(&self, folder: &str) -> Result<Option<PathBuf>> {
+        let graph = (self.find)(&format!("{folder}model.onnx"))?;
+        if graph.is_some() {
+            self.first_of(&["model.onnx_data", "weights.pb", "model.onnx.data"].map(|file| format!("{folder}{file}")))?;
+        }
+        Ok(graph)
     }
 
-    /// Checks each small file before it asks for the next, so a refusal costs no large download.
-    fn locate(name: &str, find: &dyn Fn(&str) -> Result<Option<PathBuf>>) -> Result<Self> {
-        let first_of = |files: &[&str]| files.iter().find_map(|file| find(file).transpose()).transpose();
-        if let Some(index) = find("model_index.json")? {
-            config::check_pipeline(&index)?;
-        }
-        let (prefix, config) = match find("unet/config.json")? {
-            Some(config) => ("unet/", Some(config)),
-            None => ("", find("config.json")?),
+    /// A `large` model is downloaded in fp16 where it exists so.
+    fn weights(&self, folder: &str, stem: &str, large: bool) -> Result<PathBuf> {
+        let mut candidates = ["", ".fp16", ".bf16"].map(|variant| format!("{folder}{stem}{variant}.safetensors"));
+        candidates.swap(0, usize::from(large && self.is_remote));
+        let (name, found) =
+            (self.name, self.first_of(&candidates)?.map_or_else(|| self.graph(folder), |found| Ok(Some(found)))?);
+        found.with_context(|| format!("{name} has no {folder}{stem}.safetensors; a pickled .bin is never loaded, so convert one with `python tools/export.py {name} -o FOLDER`"))
+    }
+
+    fn tokenizer(&self) -> Result<TokenizerFiles> {
+        let vocabulary = match (self.find)("tokenizer/tokenizer.json")? {
+            Some(whole) => vec![whole],
+            None => vec![self.require("tokenizer/vocab.json")?, self.require("tokenizer/merges.txt")?],
         };
-        let Some(config) = config else {
+        let settings = ["special_tokens_map", "tokenizer_config"]
+            .map(|file| (self.find)(&format!("tokenizer/{file}.json")).transpose());
+        Ok(TokenizerFiles { vocabulary, settings: settings.into_iter().flatten().collect::<Result<_>>()? })
+    }
+
+    /// Checks every small file before it asks for any weights, so a refusal costs no large download.
+    fn checkpoint(&self) -> Result<Checkpoint> {
+        let name = self.name;
+        let parts =
+            (self.find)("model_index.json")?.map_or(Ok(Parts::default()), |index| config::read_pipeline(&index))?;
+        let (folder, unet) = match (self.find)("unet/config.json")? {
+            Some(config) => ("unet/", Some(config)),
+            None => ("", (self.find)("config.json")?),
+        };
+        let Some(unet) = unet else {
             bail!(
                 "{name} has no fewstep.json, config.json or unet/config.json, so it is not a bundle or a diffusers model; check the name"
             )
         };
-        UNetConfig::read(&config)?;
-        let schedule = first_of(&["scheduler/scheduler_config.json", "scheduler_config.json"])?;
+        let takes_text = UNetConfig::read(&unet)?.cross_attention.is_some();
+        ensure!(
+            takes_text == parts.has_text,
+            "{name} must have both a UNet2DConditionModel and a text_encoder, or neither; pass the folder of the whole pipeline"
+        );
+        let schedule = self.first_of(&["scheduler/scheduler_config.json", "scheduler_config.json"])?;
         schedule.as_deref().map(config::read_schedule).transpose()?;
-        let candidates = WEIGHT_FILES.map(|file| format!("{prefix}{file}"));
-        let Some(weights) = first_of(&candidates.each_ref().map(String::as_str))? else {
-            bail!(
-                "{name} has no {}; a pickled .bin is never loaded, so convert one with `python tools/export.py {name} -o FOLDER`",
-                candidates[0]
-            )
+        let autoencoder = parts.autoencoder.map(|part| -> Result<_> {
+            let config = self.first_of(&[part, "vae_decoder"].map(|part| format!("{part}/config.json")))?;
+            let config = config.map_or_else(|| self.require(&format!("{part}/config.json")), Ok)?;
+            AutoencoderConfig::read(&config).map(|_| config)
+        });
+        let text = takes_text.then(|| -> Result<_> {
+            let config = self.require("text_encoder/config.json")?;
+            ClipConfig::read(&config)?;
+            Ok((config, self.tokenizer()?))
+        });
+        let (autoencoder, text) = (autoencoder.transpose()?, text.transpose()?);
+
+        let unet = Files { config: unet, weights: self.weights(folder, DIFFUSERS, autoencoder.is_some())? };
+        let autoencoder = autoencoder.map(|config| {
+            let folder = config.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy() + "/";
+            self.weights(&folder, DIFFUSERS, true).map(|weights| Files { config, weights })
+        });
+        let autoencoder = autoencoder.transpose()?;
+        let text = text.map(|(config, tokenizer)| {
+            self.weights("text_encoder/", "model", true).map(|weights| (Files { config, weights }, tokenizer))
+        });
+        let encoder = if autoencoder.as_ref().is_some_and(Files::is_onnx) { self.graph("vae_encoder/")? } else { None };
+        Ok(Checkpoint { unet, schedule, autoencoder, encoder, text: text.transpose()? })
+    }
+}
+
+fn in_folder<T>(folder: &Path, locate: impl Fn(&Place) -> Result<T>) -> Result<T> {
+    let find = |file: &str| Ok(Some(folder.join(file)).filter(|path| path.is_file()));
+    locate(&Place { name: &folder.display().to_string(), find: &find, is_remote: false })
+}
+
+/// Uses the hub's cache alone if what that has `is_whole`.
+#[cfg(feature = "download")]
+fn on_hub<T>(
+    id: &str,
+    progress: &Progress,
+    locate: impl Fn(&Place) -> Result<T>,
+    is_whole: impl Fn(&T) -> bool,
+) -> Result<T> {
+    let repository = crate::bundle::hub::Repository::new(id, progress)?;
+    match locate(&Place { name: id, find: &|file| Ok(repository.cached(file)), is_remote: true }) {
+        Ok(found) if is_whole(&found) => Ok(found),
+        _ => locate(&Place { name: id, find: &|file| repository.download(file), is_remote: true }),
+    }
+}
+
+#[cfg(not(feature = "download"))]
+fn on_hub<T>(id: &str, _: &Progress, _: impl Fn(&Place) -> Result<T>, _: impl Fn(&T) -> bool) -> Result<T> {
+    bail!(
+        "{id} is not a file or folder here, and this fewstep was built without the `download` feature; export the model elsewhere and pass its folder to --model"
+    )
+}
+
+impl Files {
+    pub fn is_onnx(&self) -> bool {
+        self.weights.extension().is_some_and(|extension| extension == "onnx")
+    }
+
+    /// An autoencoder that stands alone, in a folder or on the hub.
+    pub fn of_autoencoder(name: &Path, progress: &Progress) -> Result<Self> {
+        let locate = |place: &Place| {
+            let config = place.require("config.json")?;
+            AutoencoderConfig::read(&config)?;
+            Ok(Self { config, weights: place.weights("", DIFFUSERS, true)? })
         };
-        Ok(Self { config, weights, schedule })
+        match name.to_str().filter(|id| !name.exists() && super::source::is_hub_id(id)) {
+            Some(id) => on_hub(id, progress, locate, |_| true),
+            None => in_folder(name, locate),
+        }
+    }
+}
+
+impl Checkpoint {
+    pub fn in_folder(folder: &Path) -> Result<Self> {
+        let mut checkpoint = in_folder(folder, |place| place.checkpoint())?;
+        // Someone who names a pipeline's `unet` folder still means that pipeline's schedule.
+        if checkpoint.schedule.is_none() && folder.join("../model_index.json").is_file() {
+            let is_latent = config::read_pipeline(&folder.join("../model_index.json"))?.autoencoder.is_some();
+            ensure!(!is_latent, "{} needs its pipeline's autoencoder; pass the folder above it", folder.display());
+            checkpoint.schedule = Some(folder.join("../scheduler/scheduler_config.json")).filter(|path| path.is_file());
+        }
+        Ok(checkpoint)
+    }
+
+    pub fn on_hub(id: &str, progress: &Progress) -> Result<Self> {
+        // A cut download leaves a part of the model, in which what is optional may only seem to be absent.
+        let is_whole = |found: &Self| {
+            found.schedule.is_some()
+                && !found.unet.is_onnx()
+                && found.text.iter().all(|(_, tokenizer)| !tokenizer.settings.is_empty())
+        };
+        on_hub(id, progress, |place| place.checkpoint(), is_whole)
+    }
+
+    /// Every file that the export reads.
+    pub fn files(self) -> Vec<PathBuf> {
+        let (text, tokenizer) = self.text.unzip();
+        let networks =
+            [self.unet].into_iter().chain(self.autoencoder).chain(text).flat_map(|files| [files.config, files.weights]);
+        let with_data = networks
+            .chain(self.encoder)
+            .flat_map(|file| import::data_files(&file).chain([file.clone()]).collect::<Vec<_>>());
+        with_data
+            .chain(self.schedule)
+            .chain(tokenizer.into_iter().flat_map(|files| [files.vocabulary, files.settings].concat()))
+            .collect()
     }
 }

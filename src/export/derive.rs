@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tract_onnx::pb::ModelProto;
 
 use super::builder::Builder;
-use super::config::UNetConfig;
+use super::checkpoint::Files;
 use super::layers::Map;
 use super::tensors::Tensors;
-use super::{adapter, unet};
+use super::unet_config::UNetConfig;
+use super::{adapter, convert, unet};
 use crate::backend::cpu;
 use crate::bundle::{
     Bundle, BundleWriter, CONFIG, Component, Manifest, Role, Written, cache, files, head_output, onnx,
@@ -38,7 +39,7 @@ fn cached(label: &str, identity: &[&[u8]], write: impl FnOnce(&BundleWriter) -> 
 fn derived(base: &Bundle, change: &[u8], write: impl FnOnce(&BundleWriter) -> Result<Manifest>) -> Result<Bundle> {
     let identity = [&serde_json::to_vec(base.manifest())?[..], &base.denoiser().graph_bytes()?, change];
     cached(&base.manifest().name, &identity, |writer| {
-        write(writer).and_then(|manifest| writer.copy_rest(base).map(|()| manifest))
+        write(writer).and_then(|manifest| writer.link_rest(base, &manifest).map(|()| manifest))
     })
 }
 
@@ -67,6 +68,25 @@ pub fn with_adapter(base: &Bundle, path: &Path) -> Result<Bundle> {
     merged().with_context(|| format!("cannot apply --lora {}", path.display()))
 }
 
+/// `base` with another autoencoder, from a folder or the hub.
+pub fn with_autoencoder(base: &Bundle, name: &Path, progress: &Progress) -> Result<Bundle> {
+    let replaced = || {
+        let own = base.manifest().latent.as_ref().context("this model works on pixels, so it has no autoencoder")?;
+        let files = Files::of_autoencoder(name, progress)?;
+        derived(base, super::source::identity(&[files.config.clone(), files.weights.clone()])?.as_bytes(), |writer| {
+            let (latent, channels) = convert::autoencoder(&files, None, writer, progress)?;
+            let fits = (channels, latent.factor) == (base.manifest().sample_shape[0], own.factor);
+            ensure!(
+                fits,
+                "its latents have {channels} channels at 1/{} of the size, which the model's do not",
+                latent.factor
+            );
+            Ok(Manifest { latent: Some(latent), ..base.manifest().clone() })
+        })
+    };
+    replaced().with_context(|| format!("cannot use --vae {}", name.display()))
+}
+
 /// A `UNet2DModel` as PyTorch initialises one, from a preset's name or a `config.json`.
 pub fn untrained(config: &Path, seed: u64, progress: &Progress) -> Result<Bundle> {
     let text = match PRESETS.iter().find(|(name, _)| config == Path::new(name) && !config.is_file()) {
@@ -81,6 +101,7 @@ pub fn untrained(config: &Path, seed: u64, progress: &Progress) -> Result<Bundle
         files::write_whole(&copy, |file| Ok(file.write_all(&text)?))?;
         let unet =
             UNetConfig::read(&copy).with_context(|| format!("cannot use --from-scratch {}", config.display()))?;
+        ensure!(unet.cross_attention.is_none(), "--from-scratch takes a UNet2DModel, not a UNet2DConditionModel");
         let written =
             unet::build(Builder::new(Tensors::initial(seed), writer.network(Role::Denoiser)?, progress), &unet)?;
         Ok(Manifest::new(&name, unet.sample_shape(), Some(unet.size_multiple()), written, ScheduleConfig::default()))

@@ -36,10 +36,14 @@ pub fn write(bundle: &Bundle, schedule: &ScheduleConfig, destination: &Path) -> 
         write_json("model_index.json", index)?;
         write_json("scheduler/scheduler_config.json", scheduler)?;
     }
+    let is_linear = config["use_linear_projection"] == true;
+    let shape_of = |name: &str, shape: &[usize]| match *shape {
+        [outputs, inputs, 1, 1] if is_linear && name.contains(".proj_") => vec![outputs, inputs],
+        _ => checkpoint_shape(name, shape),
+    };
     write_json(&format!("{unet}{CONFIG}"), config)?;
     let weights = bundle.denoiser().verified_weights()?;
-    let named =
-        weights.shapes().map(|(name, shape)| (name.to_owned(), checkpoint_shape(name, shape), weights.values(name)));
+    let named = weights.shapes().map(|(name, shape)| (name.to_owned(), shape_of(name, shape), weights.values(name)));
     tensors::write(&staging.path().join(format!("{unet}diffusion_pytorch_model.safetensors")), named.collect(), &[])?;
     std::fs::rename(staging.path(), destination).with_context(|| files::cannot_write(destination))?;
     staging.disable_cleanup(true);

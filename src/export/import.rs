@@ -7,83 +7,138 @@ use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
 use prost::Message;
 use tract_onnx::pb::tensor_proto::DataType;
+use tract_onnx::pb::tensor_shape_proto::Dimension;
 use tract_onnx::pb::{GraphProto, ModelProto, TensorProto};
 
 use crate::bundle::onnx::{self, Attribute};
-use crate::bundle::{NetworkWriter, PREDICTION, SAMPLE, TIMESTEP, Written, files};
+use crate::bundle::{LATENT, NetworkWriter, PREDICTION, SAMPLE, TIMESTEP, Written, files};
 use crate::{Progress, Stage};
 
 /// Smaller tensors may be scales or bounds that shape inference must read, and stay in the graph.
 const SMALLEST_WEIGHT: usize = 16;
 
-/// The graph with a bundle's inputs, output and weights, and the shape of its images.
-pub fn import(path: &Path, mut writer: NetworkWriter, progress: &Progress) -> Result<(Written, [usize; 3])> {
-    let model = ModelProto::decode(&*files::map(path)?).ok().filter(|model| model.graph.is_some());
-    let mut model = model.with_context(|| {
-        format!("{} is cut short or is not an ONNX model; fetch or export it again", path.display())
-    })?;
+/// How a bundle declares a value: its name, and its dimensions after the batch.
+pub type Declared<'a> = (&'a str, Vec<Dimension>);
+
+pub fn read(path: &Path) -> Result<ModelProto> {
+    let mut model =
+        ModelProto::decode(&*files::map(path)?).ok().filter(|model| model.graph.is_some()).with_context(|| {
+            format!("{} is cut short or is not an ONNX model; fetch or export it again", path.display())
+        })?;
     let graph = model.graph.get_or_insert_default();
-    let mut converted = || {
-        let shape = adapt_interface(graph, progress)?;
-        move_weights(graph, files::parent(path), &mut writer, progress).map(|()| shape)
-    };
-    let shape = converted().with_context(|| format!("cannot use {}", path.display()))?;
-    Ok((writer.finish(&model)?, shape))
+    graph.input.retain(|input| !graph.initializer.iter().any(|tensor| tensor.name == input.name));
+    // The image, the timestep, and then the prompt.
+    graph.input.sort_by_key(|input| onnx::declared(input).map(|(_, dims)| (dims.len() != 4, dims.len() == 3)));
+    Ok(model)
 }
 
-/// Reads the inputs' order, types and ranks from the graph, and converts a bundle's to them.
-fn adapt_interface(graph: &mut GraphProto, progress: &Progress) -> Result<[usize; 3]> {
-    let mut inputs = std::mem::take(&mut graph.input);
-    inputs.retain(|input| !graph.initializer.iter().any(|tensor| tensor.name == input.name));
-    inputs.sort_by_key(|input| onnx::declared(input).is_none_or(|(_, dims)| dims.len() != 4));
-    let ([sample, time], [output, ..]) = (&inputs[..], &graph.output[..]) else {
+/// Writes a bare ONNX file as a bundle's denoiser, and returns the shape of its images.
+pub fn denoiser(path: &Path, writer: NetworkWriter, progress: &Progress) -> Result<(Written, [usize; 3])> {
+    let model = read(path)?;
+    let shape = fixed_shape(&model).with_context(|| format!("cannot use {}", path.display()))?;
+    let dims = shape.map(onnx::fixed).to_vec();
+    let inputs = [(SAMPLE, dims.clone()), (TIMESTEP, Vec::new())];
+    Ok((write((model, path), &inputs, (PREDICTION, dims), writer, progress)?, shape))
+}
+
+fn fixed_shape(model: &ModelProto) -> Result<[usize; 3]> {
+    let inputs = model.graph.as_ref().map_or(&[][..], |graph| &graph.input);
+    let [sample, _] = inputs else {
         let names: Vec<_> = inputs.iter().map(|input| &input.name).collect();
-        bail!("its inputs are {names:?}, but a denoiser takes an image and a timestep, and returns an image")
+        bail!(
+            "its inputs are {names:?}, but a denoiser takes an image and a timestep, and returns an image; for Stable Diffusion, pass the whole folder"
+        )
     };
-    let Some((onnx::FLOAT, dims @ [batch, channels, height, width])) = onnx::declared(sample) else {
+    let Some((onnx::FLOAT, [_, channels, height, width])) = onnx::declared(sample) else {
         bail!("its input `{}` is not f32 of shape [batch, channels, height, width]", sample.name)
     };
-    ensure!(
-        onnx::fixed_size(batch).is_none_or(|size| size == 1),
-        "its batch size is fixed above 1; export it with a free batch size"
-    );
     let [Some(channels), Some(height), Some(width)] = [channels, height, width].map(onnx::fixed_size) else {
         bail!("its input `{}` has a free channel count, height or width; export it with those fixed", sample.name)
     };
-    let (time_type, time_dims) =
-        onnx::declared(time).with_context(|| format!("its input `{}` has no declared shape", time.name))?;
+    Ok([channels, height, width])
+}
 
-    let given = "fewstep/timestep";
-    let whole = [DataType::Int64 as i32, DataType::Int32 as i32].contains(&time_type);
-    if whole {
-        progress.note("this graph takes whole timesteps, so fractional ones are rounded; export it with a float timestep for the best images");
-    }
-    let time_shape: Vec<i64> = (0..time_dims.len()).map(|axis| if axis == 0 { -1 } else { 1 }).collect();
-    let adapter = [
-        onnx::node(if whole { "Round" } else { "Identity" }, &[TIMESTEP], "fewstep/rounded", &[]),
-        onnx::node("Cast", &["fewstep/rounded"], "fewstep/cast", &[("to", Attribute::Int(time_type.into()))]),
-        onnx::node("Reshape", &["fewstep/cast", "fewstep/shape"], given, &[]),
-    ];
-    let mut names =
-        HashMap::from([SAMPLE, TIMESTEP, PREDICTION].map(|name| (name.to_owned(), format!("fewstep/inner_{name}"))));
-    names.extend(
-        [(&sample.name, SAMPLE), (&time.name, given), (&output.name, PREDICTION)]
-            .map(|(old, new)| (old.clone(), new.into())),
+/// Writes a model that was [`read`] from a path, with a bundle's inputs, output and weights.
+pub fn write(
+    (mut model, path): (ModelProto, &Path),
+    inputs: &[Declared],
+    output: Declared,
+    mut writer: NetworkWriter,
+    progress: &Progress,
+) -> Result<Written> {
+    let graph = model.graph.get_or_insert_default();
+    let converted = adapt_interface(graph, inputs, output, progress)
+        .and_then(|()| move_weights(graph, files::parent(path), &mut writer, progress));
+    converted.with_context(|| format!("cannot use {}", path.display()))?;
+    writer.finish(&model)
+}
+
+/// Reads the inputs' types and ranks from the graph, and converts a bundle's to them.
+fn adapt_interface(graph: &mut GraphProto, inputs: &[Declared], output: Declared, progress: &Progress) -> Result<()> {
+    let own = std::mem::take(&mut graph.input);
+    let own_names: Vec<_> = own.iter().map(|input| &input.name).collect();
+    ensure!(
+        own.len() == inputs.len() && !graph.output.is_empty(),
+        "its inputs are {own_names:?}, but it must have {} and an output",
+        inputs.len()
     );
+    let ours = inputs.iter().chain([&output]).map(|(name, _)| (name.to_string(), format!("fewstep/inner_{name}")));
+    let mut names: HashMap<String, String> = ours.collect();
+    names.insert(graph.output[0].name.clone(), output.0.into());
+    let (mut adapter, mut batch) = (Vec::new(), onnx::free("batch"));
+    for (input, (name, dims)) in own.iter().zip(inputs) {
+        let (data_type, own_dims) =
+            onnx::declared(input).with_context(|| format!("its input `{}` has no declared shape", input.name))?;
+        let is_whole = [DataType::Int64 as i32, DataType::Int32 as i32].contains(&data_type);
+        ensure!(
+            is_whole || data_type == onnx::FLOAT || dims.is_empty(),
+            "its input `{}` is not f32; export it in f32, and use --precision half",
+            input.name
+        );
+        // A scalar timestep serves one image at a time.
+        if let Some(size) = own_dims.first().map_or(Some(1), onnx::fixed_size) {
+            ensure!(size == 1, "its batch size is fixed above 1; export it with a free batch size");
+            batch = onnx::fixed(1);
+        }
+        if is_whole && *name == TIMESTEP {
+            progress.note("this graph takes whole timesteps, so fractional ones are rounded; export it with a float timestep for the best images");
+        }
+        let mut value = name.to_string();
+        let mut then = |op: &str, second: Option<&str>, attributes: &[(&str, Attribute)]| {
+            let next = format!("fewstep/{name}_{op}");
+            adapter.push(onnx::node(
+                op,
+                &[value.as_str()].into_iter().chain(second).collect::<Vec<_>>(),
+                &next,
+                attributes,
+            ));
+            value = next;
+        };
+        if is_whole {
+            then("Round", None, &[]);
+        }
+        if data_type != onnx::FLOAT {
+            then("Cast", None, &[("to", Attribute::Int(data_type.into()))]);
+        }
+        if dims.is_empty() {
+            let shape: Vec<i64> = (0..own_dims.len()).map(|axis| if axis == 0 { -1 } else { 1 }).collect();
+            graph.initializer.push(onnx::tensor("fewstep/shape", onnx::INT64, &[shape.len()], &shape));
+            then("Reshape", Some("fewstep/shape"), &[]);
+        }
+        names.insert(input.name.clone(), value);
+    }
     rename(graph, &names);
     graph.node.splice(0..0, adapter);
-    graph.initializer.push(onnx::tensor("fewstep/shape", onnx::INT64, &[time_shape.len()], &time_shape));
-
-    // A scalar timestep serves one image at a time.
-    let mut dims = dims.to_vec();
-    dims[0] = if time_dims.is_empty() { onnx::fixed(1) } else { batch.clone() };
-    graph.input = vec![
-        onnx::value_info(SAMPLE, onnx::FLOAT, dims.clone()),
-        onnx::value_info(TIMESTEP, onnx::FLOAT, [dims[0].clone()]),
-    ];
-    graph.output = vec![onnx::value_info(PREDICTION, onnx::FLOAT, dims)];
+    // An encoder that draws its own noise would not repeat; without it, it gives its mean.
+    for node in graph.node.iter_mut().filter(|node| node.op_type == "RandomNormalLike" && output.0 == LATENT) {
+        (node.op_type, node.attribute) = ("Sub".into(), Vec::new());
+        node.input.extend_from_within(..);
+    }
+    let declare =
+        |(name, dims): &Declared| onnx::value_info(name, onnx::FLOAT, [&batch].into_iter().chain(dims).cloned());
+    (graph.input, graph.output) = (inputs.iter().map(declare).collect(), vec![declare(&output)]);
     graph.value_info.clear();
-    Ok([channels, height, width])
+    Ok(())
 }
 
 fn rename(graph: &mut GraphProto, names: &HashMap<String, String>) {
@@ -112,6 +167,7 @@ fn move_weights(graph: &mut GraphProto, folder: &Path, writer: &mut NetworkWrite
         if onnx::is_external(tensor) {
             tensor.raw_data = external_bytes(tensor, folder, &mut mappings)?.into();
             (tensor.data_location, tensor.external_data) = (None, Vec::new());
+            mappings.values().for_each(|file| files::release(file, 0..file.len()));
         }
         if tensor.data_type == onnx::FLOAT && len >= SMALLEST_WEIGHT {
             let mut values = std::mem::take(&mut tensor.float_data);

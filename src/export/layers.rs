@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::builder::{Builder, Value};
 use crate::bundle::onnx::Attribute::{Float, Int, Ints, Text};
 
-/// A `[batch, channels, height, width]` value.
+/// A `[batch, channels, height, width]` value, or a `[batch, tokens, channels]` one.
 #[derive(Clone)]
 pub struct Map {
     pub value: Value,
@@ -36,11 +36,23 @@ impl Builder<'_> {
     ) -> Result<Map> {
         self.enter(name);
         let weight = self.weight(&format!("{name}.weight"), &[channels, input.channels, kernel, kernel])?;
-        let bias = self.weight(&format!("{name}.bias"), &[channels])?;
+        let bias = self.bias(name, channels)?;
         let pads = [padding[0], padding[0], padding[1], padding[1]];
         let attributes =
             [("kernel_shape", Ints(&[kernel as i64; 2])), ("strides", Ints(&[stride; 2])), ("pads", Ints(&pads))];
-        Ok(Map { value: self.op("Conv", &[&input.value, &weight, &bias], &attributes), channels })
+        Ok(Map {
+            value: self.op(
+                "Conv",
+                &[&input.value, &weight, bias.as_deref().unwrap_or_default()][..2 + usize::from(bias.is_some())],
+                &attributes,
+            ),
+            channels,
+        })
+    }
+
+    /// A layer's bias, unless it is one of those that have none.
+    pub fn bias(&mut self, name: &str, channels: usize) -> Result<Option<Value>> {
+        (!std::mem::take(&mut self.is_unbiased)).then(|| self.weight(&format!("{name}.bias"), &[channels])).transpose()
     }
 
     /// A linear layer on a `[batch, inputs]` value.

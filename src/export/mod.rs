@@ -1,16 +1,24 @@
 //! Checkpoint → bundle. Each architecture is described here, once.
 
 pub mod adapter;
+mod autoencoder;
+mod blocks;
 mod builder;
+mod catalogue;
 mod checkpoint;
+mod clip;
 mod config;
+mod convert;
 pub mod derive;
 pub mod diffusers;
 mod import;
 mod layers;
 mod source;
 mod tensors;
+mod tokenizer;
+mod transformer;
 mod unet;
+mod unet_config;
 
 pub use source::{ScheduleOptions, Source};
 

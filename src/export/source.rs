@@ -4,14 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::builder::Builder;
 use super::checkpoint::Checkpoint;
-use super::config::{self, UNetConfig};
-use super::tensors::Tensors;
-use super::{import, unet};
+
+use super::{catalogue, config, convert, import};
 use crate::Progress;
 use crate::bundle::tables::Tables;
-use crate::bundle::{Bundle, BundleWriter, CONFIG, MANIFEST, Manifest, Role, cache, files};
+use crate::bundle::{Bundle, BundleWriter, MANIFEST, Manifest, Role, cache, files};
 use crate::error::require;
 use crate::process::{BetaSchedule, Prediction, ScheduleConfig};
 
@@ -83,7 +81,7 @@ impl Source {
             Ok(Self::Onnx(model.into()))
         } else if model.exists() {
             bail!(
-                "{} is a single file, and only an .onnx file is a model by itself; pass the folder that holds it and its config.json",
+                "{} is a single file, and only an .onnx file is a model by itself; pass the folder that holds it and its config.json, or make a folder of a single-file checkpoint with diffusers' from_single_file and save_pretrained",
                 model.display()
             )
         } else if let Some(id) = model.to_str().filter(|id| is_hub_id(id) && !has_extension("onnx")) {
@@ -115,16 +113,9 @@ impl Source {
             Self::Bundle(bundle) => return Ok(bundle.folder().into()),
             Self::Hub(_) => Vec::new(),
             Self::Onnx(path) => import::data_files(path).chain([path.clone()]).collect(),
-            Self::Diffusers(folder) => {
-                let Checkpoint { config, weights, schedule } = Checkpoint::in_folder(folder)?;
-                [config, weights].into_iter().chain(schedule).collect()
-            }
+            Self::Diffusers(folder) => Checkpoint::in_folder(folder)?.files(),
         };
-        let mut identity = self.name();
-        for file in files {
-            let metadata = file.metadata()?;
-            identity += &format!("\0{:?} {} {:?}", file.canonicalize()?, metadata.len(), metadata.modified()?);
-        }
+        let identity = self.name() + &identity(&files)?;
         cache::bundle_folder(&self.name(), &[&[super::REVISION], identity.as_bytes()])
     }
 
@@ -146,17 +137,21 @@ impl Source {
         let writer = BundleWriter::new(destination)?;
         let mut manifest = match self {
             Self::Onnx(path) => {
-                let (written, shape) = import::import(path, writer.network(Role::Denoiser)?, progress)?;
+                let (written, shape) = import::denoiser(path, writer.network(Role::Denoiser)?, progress)?;
                 Manifest::new("", shape, None, written, ScheduleConfig::default())
             }
-            Self::Diffusers(folder) => convert(&Checkpoint::in_folder(folder)?, &writer, progress)?,
+            Self::Diffusers(folder) => convert::checkpoint(&Checkpoint::in_folder(folder)?, &writer, progress)?,
             Self::Hub(id) => match self.bundle_folder().and_then(|folder| Bundle::open(&folder)) {
                 Ok(cached) => copy(&cached, &writer)?,
-                Err(_) => convert(&Checkpoint::on_hub(id, progress)?, &writer, progress)?,
+                Err(_) => convert::checkpoint(&Checkpoint::on_hub(id, progress)?, &writer, progress)?,
             },
             Self::Bundle(bundle) => copy(bundle, &writer)?,
         };
         (manifest.name, manifest.schedule) = (self.name(), options.apply(&manifest.schedule)?);
+        if manifest.text.is_some() && manifest.defaults.is_none() {
+            let path = if let Self::Diffusers(folder) = self { folder.canonicalize()? } else { self.name().into() };
+            manifest.defaults = Some(catalogue::defaults(&path)?);
+        }
         let staged = writer.describe(manifest).with_context(|| format!("cannot export {}", self.name()))?;
         // What `tune` has learnt about these weights goes with them.
         let origin = if let Self::Bundle(bundle) = self { bundle } else { &staged };
@@ -169,19 +164,13 @@ impl Source {
     }
 }
 
-fn convert(checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Progress) -> Result<Manifest> {
-    let config = UNetConfig::read(&checkpoint.config)?;
-    let schedule = checkpoint.schedule.as_deref().map(config::read_schedule).transpose()?;
-    let bytes = files::map(&checkpoint.weights)?;
-    let builder = Builder::new(Tensors::new(&checkpoint.weights, &bytes)?, writer.network(Role::Denoiser)?, progress);
-    let written = unet::build(builder, &config)?;
-    writer.copy_file(&checkpoint.config, CONFIG)?;
-    if schedule.is_none() {
-        progress.note(
-            "the model has no scheduler_config.json, so it gets DDPM's schedule; the schedule options change that",
-        );
-    }
-    Ok(Manifest::new("", config.sample_shape(), Some(config.size_multiple()), written, schedule.unwrap_or_default()))
+/// What changes when one of these files does.
+pub(super) fn identity(files: &[PathBuf]) -> Result<String> {
+    let describe = |file: &PathBuf| {
+        let metadata = file.metadata()?;
+        Ok(format!("\0{:?} {} {:?}", file.canonicalize()?, metadata.len(), metadata.modified()?))
+    };
+    files.iter().map(describe).collect()
 }
 
 fn copy(bundle: &Bundle, writer: &BundleWriter) -> Result<Manifest> {
@@ -190,7 +179,7 @@ fn copy(bundle: &Bundle, writer: &BundleWriter) -> Result<Manifest> {
 }
 
 /// Whether `text` is `owner/name` in the letters that the hub allows.
-fn is_hub_id(text: &str) -> bool {
+pub(super) fn is_hub_id(text: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
             && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))

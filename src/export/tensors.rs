@@ -55,10 +55,23 @@ pub fn floats(name: &str, view: &TensorView) -> Result<Vec<f32>> {
     let bytes = view.data();
     Ok(match view.dtype() {
         Dtype::F32 => bytemuck::pod_collect_to_vec(bytes),
-        Dtype::F16 => bytemuck::pod_collect_to_vec::<u8, f16>(bytes).to_f32_vec(),
-        Dtype::BF16 => bytemuck::pod_collect_to_vec::<u8, bf16>(bytes).to_f32_vec(),
+        Dtype::F16 => widen::<f16>(bytes),
+        Dtype::BF16 => widen::<bf16>(bytes),
         other => bail!("tensor `{name}` is {other}; save it as f32, f16 or bf16"),
     })
+}
+
+/// A piece at a time, since the bytes need not be aligned.
+fn widen<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<f32>
+where
+    [T]: HalfFloatSliceExt,
+{
+    const PIECE: usize = 1 << 14;
+    let mut values = vec![0.0; bytes.len() / 2];
+    for (bytes, values) in bytes.chunks(2 * PIECE).zip(values.chunks_mut(PIECE)) {
+        bytemuck::pod_collect_to_vec::<u8, T>(bytes).convert_to_f32_slice(values);
+    }
+    values
 }
 
 /// Writes a safetensors file that PyTorch's libraries accept.

@@ -1,13 +1,14 @@
-//! diffusers' `UNet2DModel`.
+//! diffusers' `UNet2DModel` and `UNet2DConditionModel`.
 
 use anyhow::{Context, Result, ensure};
 
+use super::blocks::{Blocks, Resize, Time};
 use super::builder::{Builder, Value, image_dims};
-use super::config::{DownBlock, Resampler, TimeEmbedding, TimeShift, UNetConfig, UpBlock};
 use super::layers::Map;
+use super::unet_config::{Block, MidBlock, Resampler, TimeEmbedding, TimeShift, UNetConfig};
 use crate::bundle::onnx::Attribute::Int;
-use crate::bundle::onnx::INT64;
-use crate::bundle::{PREDICTION, SAMPLE, TIMESTEP, Written};
+use crate::bundle::onnx::{self, INT64};
+use crate::bundle::{CONTEXT, PREDICTION, SAMPLE, TIMESTEP, Written};
 
 pub fn build(mut builder: Builder, config: &UNetConfig) -> Result<Written> {
     let time_channels = config.time_embedding_dim.unwrap_or(4 * config.block_out_channels[0]);
@@ -16,9 +17,19 @@ pub fn build(mut builder: Builder, config: &UNetConfig) -> Result<Written> {
     let time = builder.silu(&time);
     let time = builder.linear("time_embedding.linear_2", &time, time_channels, time_channels)?;
     let time = builder.silu(&time);
-    let output = UNet { builder: &mut builder, config, time, time_channels }.forward()?;
+    let time = Time {
+        value: time,
+        channels: time_channels,
+        modulates: config.resnet_time_scale_shift == TimeShift::ScaleShift,
+    };
+    let blocks =
+        Blocks { builder: &mut builder, groups: config.norm_num_groups, epsilon: config.norm_eps, time: Some(time) };
+    let output = UNet { blocks, config }.forward()?;
     builder.input(SAMPLE, &image_dims(config.in_channels, ""));
     builder.input(TIMESTEP, &[]);
+    if let Some(cross) = &config.cross_attention {
+        builder.input(CONTEXT, &[onnx::free("tokens"), onnx::fixed(cross.width)]);
+    }
     builder.output(PREDICTION, &output, &image_dims(config.in_channels, ""));
     builder.finish()
 }
@@ -81,178 +92,119 @@ fn time_features(builder: &mut Builder, config: &UNetConfig) -> Result<(Value, u
     }
 }
 
-#[derive(Clone, Copy)]
-enum Resize {
-    Keep,
-    Halve,
-    Double,
-}
-
 struct UNet<'a, 'b> {
-    builder: &'a mut Builder<'b>,
+    blocks: Blocks<'a, 'b>,
     config: &'a UNetConfig,
-    /// The time embedding, activated.
-    time: Value,
-    time_channels: usize,
 }
 
 impl UNet<'_, '_> {
     fn forward(&mut self) -> Result<Value> {
-        let config = self.config;
+        let (config, builder) = (self.config, &mut *self.blocks.builder);
         let mut x = Map { value: SAMPLE.into(), channels: config.in_channels };
         if config.center_input_sample {
-            let doubled = self.builder.with_scalar("Mul", &x.value, 2.0);
-            x.value = self.builder.with_scalar("Sub", &doubled, 1.0);
+            let doubled = builder.with_scalar("Mul", &x.value, 2.0);
+            x.value = builder.with_scalar("Sub", &doubled, 1.0);
         }
-        x = self.builder.conv("conv_in", &x, config.block_out_channels[0], 3)?;
+        x = builder.conv("conv_in", &x, config.block_out_channels[0], 3)?;
         let mut skips = vec![x.clone()];
         for level in 0..config.block_out_channels.len() {
             x = self.down_block(level, x, &mut skips)?;
         }
-        if config.mid_block_type.is_some() {
-            x = self.mid_block(&x)?;
+        if let Some(kind) = config.mid_block_type {
+            x = self.mid_block(kind, &x)?;
         }
-        for level in 0..config.block_out_channels.len() {
+        for level in (0..config.block_out_channels.len()).rev() {
             x = self.up_block(level, x, &mut skips)?;
         }
-        x = self.norm("conv_norm_out", &x)?;
-        x.value = self.builder.silu(&x.value);
-        let output = self.builder.conv("conv_out", &x, config.in_channels, 3)?.value;
+        let output = self.blocks.head("", &x, config.in_channels)?.value;
         if config.time_embedding_type != TimeEmbedding::Fourier {
             return Ok(output);
         }
-        let time = self.builder.reshape(TIMESTEP, &[-1, 1, 1, 1]);
-        Ok(self.builder.op("Div", &[&output, &time], &[]))
+        let time = self.blocks.builder.reshape(TIMESTEP, &[-1, 1, 1, 1]);
+        Ok(self.blocks.builder.op("Div", &[&output, &time], &[]))
     }
 
     fn down_block(&mut self, level: usize, mut x: Map, skips: &mut Vec<Map>) -> Result<Map> {
         let config = self.config;
-        let (name, kind, channels) =
-            (format!("down_blocks.{level}"), config.down_block_types[level], config.block_out_channels[level]);
+        let (name, kind) = (format!("down_blocks.{level}"), config.down_block_types[level].0);
         for layer in 0..config.layers_per_block {
-            x = self.layer(&name, layer, &x, channels, kind == DownBlock::Attention)?;
+            x = self.layer((&name, kind, level), layer, &x)?;
             skips.push(x.clone());
         }
         if level + 1 < config.block_out_channels.len() {
-            let name = format!("{name}.downsamplers.0");
             x = match (kind, config.downsample_type) {
-                (DownBlock::Resnet, _) | (DownBlock::Attention, Resampler::Resnet) => {
-                    self.resnet(&name, &x, channels, Resize::Halve, 1.0)?
+                (Block::Resnet, _) | (Block::Attention, Resampler::Resnet) => {
+                    self.blocks.resnet(&format!("{name}.downsamplers.0"), &x, x.channels, Resize::Halve, 1.0)?
                 }
-                // Without padding, diffusers still pads below and to the right.
-                _ => self.builder.strided_conv(
-                    &format!("{name}.conv"),
-                    &x,
-                    channels,
-                    3,
-                    2,
-                    [config.downsample_padding, 1],
-                )?,
+                _ => self.blocks.downsample(&name, &x, config.downsample_padding)?,
             };
             skips.push(x.clone());
         }
         Ok(x)
     }
 
-    fn mid_block(&mut self, x: &Map) -> Result<Map> {
-        let config = self.config;
+    fn mid_block(&mut self, kind: MidBlock, x: &Map) -> Result<Map> {
+        let (config, name) = (self.config, "mid_block.attentions.0");
         let divisor = config.mid_block_scale_factor;
-        let mut x = self.resnet("mid_block.resnets.0", x, x.channels, Resize::Keep, divisor)?;
-        if config.add_attention {
+        let mut x = self.blocks.resnet("mid_block.resnets.0", x, x.channels, Resize::Keep, divisor)?;
+        if kind == MidBlock::UNetMidBlock2DCrossAttn {
+            x = self.transformer(name, config.block_out_channels.len() - 1, &x)?;
+        } else if config.cross_attention.is_some() {
+            return Ok(x);
+        } else if config.add_attention {
             let usual_groups = (config.resnet_time_scale_shift == TimeShift::Default).then_some(config.norm_num_groups);
-            x = self.attention("mid_block.attentions.0", &x, config.attn_norm_num_groups.or(usual_groups), divisor)?;
+            x = self.blocks.attention(
+                name,
+                &x,
+                (config.attn_norm_num_groups.or(usual_groups), config.attention_head_dim),
+                divisor,
+            )?;
         }
-        self.resnet("mid_block.resnets.1", &x, x.channels, Resize::Keep, divisor)
+        self.blocks.resnet("mid_block.resnets.1", &x, x.channels, Resize::Keep, divisor)
     }
 
     fn up_block(&mut self, level: usize, mut x: Map, skips: &mut Vec<Map>) -> Result<Map> {
         let config = self.config;
-        let remaining = config.block_out_channels.len() - 1 - level;
-        let (name, kind, channels) =
-            (format!("up_blocks.{level}"), config.up_block_types[level], config.block_out_channels[remaining]);
+        let number = config.block_out_channels.len() - 1 - level;
+        let (name, kind) = (format!("up_blocks.{number}"), config.up_block_types[number].0);
         for (layer, skip) in skips.split_off(skips.len() - config.layers_per_block - 1).iter().rev().enumerate() {
-            x = self.builder.concat(&x, skip);
-            x = self.layer(&name, layer, &x, channels, kind == UpBlock::Attention)?;
+            x = self.blocks.builder.concat(&x, skip);
+            x = self.layer((&name, kind, level), layer, &x)?;
         }
-        let name = format!("{name}.upsamplers.0");
         match (kind, config.upsample_type) {
-            _ if remaining == 0 => Ok(x),
-            (UpBlock::Resnet, _) | (UpBlock::Attention, Resampler::Resnet) => {
-                self.resnet(&name, &x, channels, Resize::Double, 1.0)
+            _ if level == 0 => Ok(x),
+            (Block::Resnet, _) | (Block::Attention, Resampler::Resnet) => {
+                self.blocks.resnet(&format!("{name}.upsamplers.0"), &x, x.channels, Resize::Double, 1.0)
             }
-            _ => {
-                let doubled = self.builder.upsample(&x);
-                self.builder.conv(&format!("{name}.conv"), &doubled, channels, 3)
+            _ => self.blocks.upsample(&name, &x),
+        }
+    }
+
+    fn layer(&mut self, (block, kind, level): (&str, Block, usize), layer: usize, x: &Map) -> Result<Map> {
+        let (config, name) = (self.config, format!("{block}.attentions.{layer}"));
+        let x = self.blocks.resnet(
+            &format!("{block}.resnets.{layer}"),
+            x,
+            config.block_out_channels[level],
+            Resize::Keep,
+            1.0,
+        )?;
+        match kind {
+            Block::Attention => {
+                self.blocks.attention(&name, &x, (Some(config.norm_num_groups), config.attention_head_dim), 1.0)
             }
+            Block::CrossAttention => self.transformer(&name, level, &x),
+            Block::Plain | Block::Resnet => Ok(x),
         }
     }
 
-    fn layer(&mut self, block: &str, layer: usize, x: &Map, channels: usize, attends: bool) -> Result<Map> {
-        let x = self.resnet(&format!("{block}.resnets.{layer}"), x, channels, Resize::Keep, 1.0)?;
-        if attends {
-            self.attention(&format!("{block}.attentions.{layer}"), &x, Some(self.config.norm_num_groups), 1.0)
-        } else {
-            Ok(x)
-        }
-    }
-
-    fn norm(&mut self, name: &str, x: &Map) -> Result<Map> {
-        self.builder.group_norm(name, x, self.config.norm_num_groups, self.config.norm_eps)
-    }
-
-    fn resnet(&mut self, name: &str, x: &Map, channels: usize, resize: Resize, divisor: f32) -> Result<Map> {
-        let mut h = self.norm(&format!("{name}.norm1"), x)?;
-        h.value = self.builder.silu(&h.value);
-        let [h, mut skip] = [&h, x].map(|map| match resize {
-            Resize::Keep => map.clone(),
-            Resize::Halve => self.builder.average_pool(map),
-            Resize::Double => self.builder.upsample(map),
-        });
-        let h = self.builder.conv(&format!("{name}.conv1"), &h, channels, 3)?;
-        let mut h = self.norm_with_time(name, &h)?;
-        h.value = self.builder.silu(&h.value);
-        if skip.channels != channels {
-            skip = self.builder.conv(&format!("{name}.conv_shortcut"), &skip, channels, 1)?;
-        }
-        let h = self.builder.conv(&format!("{name}.conv2"), &h, channels, 3)?;
-        Ok(self.builder.residual(&h, &skip, divisor))
-    }
-
-    /// A resnet's second norm, with the time added before it or modulating it.
-    fn norm_with_time(&mut self, name: &str, h: &Map) -> Result<Map> {
-        let (norm, scales) = (format!("{name}.norm2"), self.config.resnet_time_scale_shift == TimeShift::ScaleShift);
-        let outputs = if scales { 2 * h.channels } else { h.channels };
-        let time = self.builder.linear(&format!("{name}.time_emb_proj"), &self.time, self.time_channels, outputs)?;
-        let time = self.builder.reshape(&time, &[0, -1, 1, 1]);
-        if !scales {
-            let shifted = self.builder.op("Add", &[&h.value, &time], &[]);
-            return self.norm(&norm, &h.with(shifted));
-        }
-        let [scale, shift] = self.builder.split_channels(&time);
-        let scale = self.builder.with_scalar("Add", &scale, 1.0);
-        let h = self.norm(&norm, h)?;
-        let scaled = self.builder.op("Mul", &[&h.value, &scale], &[]);
-        Ok(h.with(self.builder.op("Add", &[&scaled, &shift], &[])))
-    }
-
-    /// The linear projections are 1x1 convolutions, which is the same thing without transposes.
-    fn attention(&mut self, name: &str, x: &Map, groups: Option<usize>, divisor: f32) -> Result<Map> {
-        let head_size = self.config.attention_head_dim.unwrap_or(x.channels);
-        ensure!(
-            (1..=x.channels).contains(&head_size),
-            "attention_head_dim is {head_size}, but {name} has {} channels",
-            x.channels
-        );
-        let inner = x.channels / head_size * head_size;
-        let normal = match groups {
-            Some(groups) => self.builder.group_norm(&format!("{name}.group_norm"), x, groups, self.config.norm_eps)?,
-            None => x.clone(),
-        };
-        let [query, key, value] =
-            ["q", "k", "v"].map(|part| self.builder.conv(&format!("{name}.to_{part}"), &normal, inner, 1));
-        self.builder.enter(name);
-        let mixed = self.builder.attend([&query?, &key?, &value?], head_size);
-        let projected = self.builder.conv(&format!("{name}.to_out.0"), &mixed, x.channels, 1)?;
-        Ok(self.builder.residual(&projected, x, divisor))
+    fn transformer(&mut self, name: &str, level: usize, x: &Map) -> Result<Map> {
+        let cross = self
+            .config
+            .cross_attention
+            .as_ref()
+            .context("only a UNet2DConditionModel has blocks with cross-attention")?;
+        let context = Map { value: CONTEXT.into(), channels: cross.width };
+        self.blocks.builder.spatial_transformer(name, x, &context, [self.config.norm_num_groups, cross.heads[level]])
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! A feature map is stored as `[height][width][padded(channels)]`, with zeros in the padding.
 
-use memmap2::MmapMut;
+use std::fs::File;
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
 
 /// Floats in a cache line, and in the widest vector.
 pub const LINE: usize = 16;
@@ -13,7 +16,10 @@ pub const fn padded(count: usize) -> usize {
 }
 
 /// Zeroed floats that start on a page, and take no memory until they are touched.
-pub struct AlignedBuffer(MmapMut);
+pub struct AlignedBuffer {
+    pages: Arc<MmapRaw>,
+    is_in_file: bool,
+}
 
 impl AlignedBuffer {
     /// `None` if there is not enough memory.
@@ -22,7 +28,26 @@ impl AlignedBuffer {
         // Feature maps are read in strides that would miss the TLB on small pages. It is only advice.
         #[cfg(target_os = "linux")]
         let _ = pages.advise(memmap2::Advice::HugePage);
-        Some(Self(pages))
+        Some(Self { pages: Arc::new(pages.into()), is_in_file: false })
+    }
+
+    /// In an empty file that nothing else can reach.
+    pub fn in_file(file: &File, len: usize) -> std::io::Result<Self> {
+        // Without its blocks, a write to the mapping of a full disk would end the process.
+        #[cfg(target_os = "linux")]
+        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, 4 * padded(len) as u64)?;
+        file.set_len(4 * padded(len) as u64)?;
+        Ok(Self { pages: Arc::new(MmapRaw::map_raw(file)?), is_in_file: true })
+    }
+
+    /// For a buffer in a file: what takes its pages out of this process's memory, at any time.
+    pub fn releaser(&self) -> Option<impl Fn() + Send + use<>> {
+        let pages = self.is_in_file.then(|| Arc::clone(&self.pages))?;
+        Some(move || {
+            // SAFETY: the mapping is shared, so its pages come back with what was written to them.
+            #[cfg(unix)]
+            let _ = unsafe { pages.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        })
     }
 }
 
@@ -30,13 +55,15 @@ impl std::ops::Deref for AlignedBuffer {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.0)
+        // SAFETY: the pages are aligned, and only this buffer reads or writes them.
+        unsafe { std::slice::from_raw_parts(self.pages.as_ptr().cast(), self.pages.len() / 4) }
     }
 }
 
 impl std::ops::DerefMut for AlignedBuffer {
     fn deref_mut(&mut self) -> &mut [f32] {
-        bytemuck::cast_slice_mut(&mut self.0)
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.pages.as_mut_ptr().cast(), self.pages.len() / 4) }
     }
 }
 

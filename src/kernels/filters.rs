@@ -25,11 +25,13 @@ pub enum Algorithm {
 impl Algorithm {
     /// Winograd trades multiplies for weights, which pays only while each weight that comes from
     /// memory serves enough tiles.
-    pub fn choose(kernel: [usize; 2], stride: [usize; 2], size: [usize; 2]) -> Self {
+    pub fn choose(kernel: [usize; 2], stride: [usize; 2], size: [usize; 2], weights: usize) -> Self {
         const FEWEST_TILES: usize = 12;
+        // Layers this wide hold most of a large model, whose packed size four times their weights would double.
+        let fewest_large_tiles = if weights > 1 << 22 { 4 * FEWEST_TILES } else { FEWEST_TILES };
         let tiles = |side: usize| size[0].div_ceil(side) * size[1].div_ceil(side);
         match (kernel, stride) {
-            ([3, 3], [1, 1]) if tiles(4) >= FEWEST_TILES => Self::Winograd4,
+            ([3, 3], [1, 1]) if tiles(4) >= fewest_large_tiles => Self::Winograd4,
             ([3, 3], [1, 1]) if tiles(2) >= FEWEST_TILES => Self::Winograd2,
             _ => Self::Direct,
         }

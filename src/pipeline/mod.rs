@@ -2,9 +2,13 @@
 
 pub mod album;
 mod guide;
+mod latent;
+mod memory;
 mod model;
+mod networks;
 pub mod photo;
 pub mod picture;
+mod prompt;
 mod recipe;
 mod request;
 

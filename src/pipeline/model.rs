@@ -5,21 +5,26 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use ndarray::{Array4, ArrayView3, Axis};
 
+use super::networks::Networks;
+use super::prompt::Tokenizer;
 use super::{Guide, Recipe, Request};
-use crate::backend::{self, DeviceOptions, Network};
+use crate::backend::{Backend, DeviceOptions, Network};
 use crate::bundle::tables::Tables;
-use crate::bundle::{Bundle, Manifest};
+use crate::bundle::{Bundle, Manifest, Role};
 use crate::error::require;
 use crate::export::{ScheduleOptions, Source, derive};
 use crate::process::{Schedule, ScheduleConfig};
 use crate::sampler::{Executor, Generator, Variance};
-use crate::{InvalidRequest, Precision, Progress, Stage};
+use crate::{InvalidRequest, NotFinite, Precision, Progress, Stage};
 
 /// The model that the command line uses unless it is given another.
 pub const DEFAULT_MODEL: &str = "google/ddpm-cifar10-32";
 
 /// The most values that are held at once: a gigabyte of them.
 const MOST_VALUES: usize = 1 << 28;
+/// The most images that are denoised together, and the most pixels in them.
+const GROUP: usize = 16;
+const GROUP_PIXELS: usize = 1 << 18;
 
 /// How to load a model. Start from `LoadOptions::default()`, since fields may be added.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +35,8 @@ pub struct LoadOptions {
     pub height: Option<usize>,
     /// A LoRA adapter to merge into it.
     pub lora: Option<PathBuf>,
+    /// An autoencoder to use in place of its own: a diffusers folder or a hub id.
+    pub vae: Option<PathBuf>,
     /// Where and how it runs.
     pub device: DeviceOptions,
     /// Changes to its schedule.
@@ -40,28 +47,28 @@ pub struct LoadOptions {
 
 /// A diffusion model at one image size.
 pub struct Model {
-    bundle: Bundle,
+    pub(super) networks: Networks,
+    pub(super) tokenizer: Option<Tokenizer>,
     schedule: Schedule,
-    shape: [usize; 3],
-    options: LoadOptions,
-    /// Started on first use, because a GPU's shapes are fixed for the number of images.
-    network: Option<(Option<Variance>, Box<dyn Network>)>,
+    sample_shape: [usize; 3],
+}
+
+fn schedule(config: ScheduleConfig) -> Result<Schedule> {
+    Ok(Schedule::new(config).map_err(|error| InvalidRequest(error.to_string()))?)
 }
 
 impl Model {
-    /// Opens a bundle, a diffusers folder, an ONNX file or a hub id. All but a bundle are exported
-    /// to the cache on first use.
+    /// Opens a bundle, a diffusers or optimum folder, an ONNX file or a hub id. All but a bundle are
+    /// exported to the cache on first use.
     pub fn load(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         options.device.check()?;
         Self::from_bundle(Source::find(model.as_ref())?.bundle(&options.progress)?, options)
     }
 
     pub(crate) fn from_bundle(mut bundle: Bundle, options: LoadOptions) -> Result<Self> {
-        if let Some(adapter) = &options.lora {
-            bundle = derive::with_adapter(&bundle, adapter)?;
-        }
+        let LoadOptions { mut device, progress, .. } = options;
         let manifest = bundle.manifest();
-        let mut shape = manifest.sample_shape;
+        let mut shape = manifest.image_shape(manifest.sample_shape);
         for (side, wanted, option) in [(1, options.height, "--height"), (2, options.width, "--width")] {
             let (own, wanted) = (shape[side], wanted.unwrap_or(shape[side]));
             require!(
@@ -71,83 +78,99 @@ impl Model {
             manifest.check_side(option, wanted).map_err(InvalidRequest)?;
             shape[side] = wanted;
         }
-        let schedule = Schedule::new(options.schedule.apply(&manifest.schedule)?)
-            .map_err(|error| InvalidRequest(error.to_string()))?;
-        Ok(Self { bundle, schedule, shape, options, network: None })
+        let sample_shape = [manifest.sample_shape[0], shape[1] / manifest.factor(), shape[2] / manifest.factor()];
+        let schedule = schedule(options.schedule.apply(&manifest.schedule)?)?;
+        if device.backend == Backend::Cpu && !device.low_memory {
+            device.low_memory = super::memory::is_short(manifest.parameters, shape, device.precision, &progress);
+        }
+        if let Some(adapter) = &options.lora {
+            bundle = derive::with_adapter(&bundle, adapter)?;
+        }
+        if let Some(autoencoder) = &options.vae {
+            bundle = derive::with_autoencoder(&bundle, autoencoder, &progress)?;
+        }
+        Ok(Self { networks: Networks::new(bundle, device, progress), tokenizer: None, schedule, sample_shape })
     }
 
     /// What the model's bundle says about it.
     pub fn manifest(&self) -> &Manifest {
-        self.bundle.manifest()
+        self.bundle().manifest()
     }
 
     /// The channels, height and width of its images.
     pub fn shape(&self) -> [usize; 3] {
-        self.shape
+        self.manifest().image_shape(self.sample_shape)
+    }
+
+    /// The shape of what is denoised: its latents, or else its images.
+    pub(crate) fn sample_shape(&self) -> [usize; 3] {
+        self.sample_shape
+    }
+
+    pub(crate) fn sample_len(&self) -> usize {
+        self.sample_shape.iter().product()
     }
 
     pub(crate) fn schedule(&self) -> &Schedule {
         &self.schedule
     }
 
-    /// The network, started for `count` images at a time unless it is already running.
-    pub(crate) fn network(&mut self, count: usize, head: Option<Variance>) -> Result<&mut dyn Network> {
-        let network = match self.network.take().filter(|(started, _)| *started == head) {
-            Some((_, network)) => network,
-            None => {
-                let (signature, LoadOptions { device, progress, .. }) =
-                    (self.manifest().signature(self.shape, head), &self.options);
-                backend::load(&self.bundle.denoiser(), &signature, count, device, progress)?
-            }
-        };
-        Ok(self.network.insert((head, network)).1.as_mut())
-    }
-
-    /// Replaces the bundle by one of the same shape, and the schedule.
-    pub(crate) fn change(&mut self, bundle: Bundle, schedule: &ScheduleConfig) -> Result<()> {
-        self.schedule = Schedule::new(schedule.clone()).map_err(|error| InvalidRequest(error.to_string()))?;
-        (self.bundle, self.network) = (bundle, None);
-        Ok(())
+    pub(crate) fn bundle(&self) -> &Bundle {
+        &self.networks.bundle
     }
 
     pub(crate) fn device(&self) -> &DeviceOptions {
-        &self.options.device
-    }
-
-    pub(crate) fn bundle(&self) -> &Bundle {
-        &self.bundle
+        &self.networks.device
     }
 
     pub(crate) fn progress(&self) -> &Progress {
-        &self.options.progress
+        &self.networks.progress
     }
 
     pub(crate) fn tables(&self) -> Tables {
-        Tables::new(&self.bundle, self.shape, self.schedule.config())
+        Tables::new(self.bundle(), self.sample_shape, self.schedule.config())
     }
 
-    /// Refuses a request that this model cannot serve, without starting the network.
-    pub(crate) fn resolve(&self, request: &Request, all_at_once: bool) -> Result<Recipe> {
-        let recipe = Recipe::new(request, &self.schedule, self.shape, &self.tables(), &self.manifest().variance_heads)?;
-        let most = (MOST_VALUES / self.shape.iter().product::<usize>()).max(1);
+    pub(crate) fn networks(&mut self) -> &mut Networks {
+        &mut self.networks
+    }
+
+    /// The denoiser, started for `count` images at a time unless it is already running.
+    pub(crate) fn network(&mut self, count: usize, head: Option<Variance>) -> Result<&mut dyn Network> {
+        let signature = self.manifest().signature(self.sample_shape, head);
+        self.networks.get(Role::Denoiser, signature, count)
+    }
+
+    /// Replaces the bundle by one of the same shape, and the schedule.
+    pub(crate) fn change(&mut self, bundle: Bundle, config: &ScheduleConfig) -> Result<()> {
+        self.schedule = schedule(config.clone())?;
+        self.networks = Networks::new(bundle, self.device().clone(), self.progress().clone());
+        Ok(())
+    }
+
+    /// Refuses a request that this model cannot serve, without starting the denoiser.
+    pub(crate) fn resolve(&mut self, request: &Request, all_at_once: bool) -> Result<Recipe> {
+        request.choices()?;
+        let most = (MOST_VALUES / self.shape().iter().product::<usize>()).max(1);
         require!(
             !all_at_once || request.count <= most,
             "--batch-count is {}, but at most {most} such images fit in one result; write them one by one, with a pattern such as img_%03d.png",
             request.count
         );
-        Ok(recipe)
+        Recipe::new(request, self)
     }
 
     /// The images as `[count, channels, height, width]`, from about −1 to 1 and not clipped.
     pub fn generate(&mut self, request: &Request) -> Result<Array4<f32>> {
-        self.gather(&self.resolve(request, true)?, request)
+        let recipe = self.resolve(request, true)?;
+        self.gather(&recipe, request)
     }
 
     /// [`Self::follow`] into one array, for a recipe that was resolved for all images at once.
     pub(crate) fn gather(&mut self, recipe: &Recipe, request: &Request) -> Result<Array4<f32>> {
-        let [channels, height, width] = self.shape;
+        let [channels, height, width] = self.shape();
         let mut images = Array4::zeros((request.count, channels, height, width));
-        self.follow(recipe, request, |number, image| {
+        self.follow(recipe, request, None, |number, image| {
             images.index_axis_mut(Axis(0), number).assign(&image);
             Ok(())
         })?;
@@ -160,39 +183,57 @@ impl Model {
         request: &Request,
         receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
     ) -> Result<()> {
-        self.follow(&self.resolve(request, false)?, request, receive)
+        let recipe = self.resolve(request, false)?;
+        self.follow(&recipe, request, None, receive)
     }
 
-    /// Makes the request's count of images, from its seed on, by `recipe`.
+    /// Makes the request's count of images, from its seed on, by `recipe`. A `stand_in` takes the denoiser's place.
     pub(crate) fn follow(
         &mut self,
         recipe: &Recipe,
         request: &Request,
+        mut stand_in: Option<&mut dyn Network>,
         mut receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
     ) -> Result<()> {
-        let (shape, image_len, progress) = (self.shape, self.shape.iter().product(), self.options.progress.clone());
-        let (count, steps) = (request.count, recipe.plan.levels.len());
-        let network = self.network(count, recipe.head())?;
-        let (batch, precision) = (network.batch_size().min(count), network.precision());
-        let denoiser = &mut Guide::new(network, image_len, None, recipe.variances.as_ref());
-        let mut executor = Executor::new(&recipe.plan, image_len, batch);
-        progress.advance(Stage::Sample, 0, count * steps);
-        for first in (0..count).step_by(batch) {
-            let numbers = first..count.min(first + batch);
+        let (shape, sample_len, progress) = (self.shape(), self.sample_len(), self.progress().clone());
+        let (count, steps, is_shown) = (request.count, recipe.plan.levels.len(), stand_in.is_none());
+        let group = (GROUP_PIXELS / (shape[1] * shape[2])).clamp(1, GROUP).min(count);
+        let mut executor = Executor::new(&recipe.plan, sample_len, group);
+        for first in (0..count).step_by(group) {
+            let network: &mut dyn Network = match &mut stand_in {
+                Some(network) => &mut **network,
+                None => self.network(group, recipe.head())?,
+            };
+            let (numbers, precision) = (first..count.min(first + group), network.precision());
             let mut generators: Vec<_> =
                 numbers.clone().map(|number| Generator::new(request.seed.wrapping_add(number as u64))).collect();
-            let report =
-                |step| progress.advance(Stage::Sample, first * steps + (step + 1) * numbers.len(), count * steps);
-            let images = executor.run(denoiser, &mut generators, report).map_err(|error| {
+            let mut guide = Guide::new(network, sample_len, recipe.guidance.as_ref(), recipe.variances.as_ref());
+            let report = |done: usize| {
+                if is_shown {
+                    progress.advance(Stage::Sample, first * steps + done * numbers.len(), count * steps);
+                }
+                progress.check()
+            };
+            report(0)?;
+            let samples = executor.run(&mut guide, &mut generators, |step| report(step + 1)).map_err(|error| {
                 let remedy = if precision == Precision::Half {
                     "try --precision f32"
                 } else {
                     "check the model's weights and schedule"
                 };
-                anyhow::anyhow!("{error:#}, in {precision} precision; {remedy}")
+                error.downcast().map_or_else(
+                    |other| other,
+                    |NotFinite(what)| NotFinite(format!("{what}, in {precision} precision; {remedy}")).into(),
+                )
             })?;
-            for (number, image) in numbers.zip(images.chunks_exact(image_len)) {
-                receive(number, ArrayView3::from_shape(shape, image)?)?;
+            for (number, sample) in numbers.zip(samples.chunks_exact(sample_len)) {
+                let mut image = self.decode(sample)?;
+                // An autoencoder changes every pixel a little.
+                if let Some((start, mask)) = request.image.as_ref().zip(request.mask.as_ref()) {
+                    let kept = image.iter_mut().zip(start).zip(mask.iter().cycle()).filter(|(_, repaints)| !**repaints);
+                    kept.for_each(|((pixel, start), _)| *pixel = *start);
+                }
+                receive(number, ArrayView3::from_shape(shape, &image)?)?;
             }
         }
         Ok(())

@@ -1,13 +1,14 @@
 //! A request, resolved against one model.
 
 use anyhow::{Context, Result, ensure};
+use ndarray::Array2;
 
-use super::Request;
-use super::guide::Variances;
+use super::guide::{Guidance, Variances};
+use super::{Model, Request};
 use crate::InvalidRequest;
-use crate::bundle::tables::{self, Tables};
+use crate::bundle::tables;
 use crate::error::require;
-use crate::process::{Blur, Schedule};
+use crate::process::Blur;
 use crate::sampler::{Choices, CleanVariances, FittedSolver, Plan, Sampler, Variance};
 
 /// The evaluations that a fitted solver makes by default: they equal twice as many stock ones.
@@ -16,82 +17,111 @@ const FITTED_STEPS: usize = 10;
 pub struct Recipe {
     /// With every choice made.
     pub choices: Choices,
+    pub cfg_scale: Option<f64>,
     pub plan: Plan,
     pub variances: Option<Variances>,
+    pub guidance: Option<Guidance>,
 }
 
 impl Recipe {
-    pub fn new(
-        request: &Request,
-        schedule: &Schedule,
-        shape: [usize; 3],
-        tables: &Tables,
-        heads: &[Variance],
-    ) -> Result<Self> {
-        let choices = request.choices()?;
-        if let Some(blur) = Blur::new(schedule, shape) {
-            return choices.plan_blurring(schedule, blur).map(|(choices, plan)| Self {
-                choices,
-                plan,
-                variances: None,
-            });
+    /// Refuses a request that the model cannot serve, and then encodes its prompts and its image.
+    pub fn new(request: &Request, model: &mut Model) -> Result<Self> {
+        let cfg_scale = model.cfg_scale(request.cfg_scale)?;
+        let (choices, mut plan) = plan(request.choices()?, model, cfg_scale)?;
+        if model.manifest().latent.is_some() && !model.schedule().config().clip_sample {
+            plan.clip = f64::INFINITY;
         }
-        if choices.allows_fitted() {
-            let steps = choices.steps.unwrap_or(FITTED_STEPS);
-            let plan = tables.find(&tables::solver_name(steps), |solver: FittedSolver| {
-                ensure!(solver.times.len() == steps, "it has {} times", solver.times.len());
-                solver.plan(schedule, shape)
-            })?;
-            if let Some(plan) = plan {
-                return Ok(Self {
-                    choices: Choices { sampler: Sampler::Fitted, steps: Some(steps), ..choices },
-                    plan,
-                    variances: None,
-                });
-            }
-            require!(
-                choices.sampler == Sampler::Auto,
-                "--sampler fitted has no solver for {steps} steps of this model at this size; `fewstep tune --steps {steps}` fits one"
-            );
-        }
-
-        let (choices, mut plan) = choices.plan(schedule)?;
+        let variances = choices.variance.map(|variance| variances(variance, model, cfg_scale)).transpose()?;
+        check_start(request, model.shape())?;
+        let guidance = model.guidance([request.prompt.as_deref(), request.negative_prompt.as_deref()], cfg_scale)?;
         if let Some(image) = &request.image {
-            require!(
-                image.shape() == shape,
-                "the image to start from has the shape {:?}, but the model's is {shape:?}",
-                image.shape()
-            );
-            require!(image.iter().all(|value| value.is_finite()), "the image to start from holds NaN or infinity");
-            plan.given = image.iter().copied().collect();
+            let encoded = model.encode(image.iter().copied().collect())?;
+            (plan.given, plan.given_deviation) = (encoded.mean, encoded.deviation);
         }
         if let Some(mask) = &request.mask {
-            require!(
-                mask.shape() == &shape[1..],
-                "--mask has the shape {:?}, but the image's is {:?}",
-                mask.shape(),
-                &shape[1..]
-            );
-            require!(
-                mask.iter().any(|&repaints| repaints),
-                "--mask is all black, so nothing would change; make the part to repaint white"
-            );
-            let repaints = mask.iter().cycle().take(plan.given.len());
-            plan.kept = repaints.enumerate().filter(|(_, repaints)| !**repaints).map(|(pixel, _)| pixel).collect();
+            plan.kept = kept_values(mask, model.sample_shape());
         }
-        let variances = choices.variance.map(|variance| {
-            if variance != Variance::Analytic {
-                require!(heads.contains(&variance), "--variance {variance} needs a head that this model lacks; `fewstep finetune --variance {variance}` trains one");
-                return Ok(Variances::Head(schedule.clone()));
-            }
-            let table = tables.find(tables::VARIANCE, |table: CleanVariances| table.check().map(|()| Variances::Table(table)))?;
-            table.context(InvalidRequest("--variance analytic has no estimate for this model at this size; `fewstep tune --variance analytic` makes one".into()))
-        });
-        Ok(Self { choices, plan, variances: variances.transpose()? })
+        model.networks.stop_encoders();
+        Ok(Self { choices, cfg_scale, plan, variances, guidance })
     }
 
     /// The head that the network must compute too.
     pub fn head(&self) -> Option<Variance> {
         self.choices.variance.filter(|&variance| variance != Variance::Analytic)
     }
+}
+
+fn plan(mut choices: Choices, model: &Model, cfg_scale: Option<f64>) -> Result<(Choices, Plan)> {
+    let (schedule, shape, defaults) = (model.schedule(), model.sample_shape(), model.manifest().defaults.as_ref());
+    if let Some(blur) = Blur::new(schedule, shape) {
+        return choices.plan_blurring(schedule, blur);
+    }
+    if choices.allows_fitted() {
+        let steps = choices.steps.unwrap_or(defaults.map_or(FITTED_STEPS, |defaults| defaults.steps.min(FITTED_STEPS)));
+        let plan = model.tables().find(&tables::solver_name(steps, cfg_scale), |solver: FittedSolver| {
+            ensure!(solver.times.len() == steps, "it has {} times", solver.times.len());
+            solver.plan(schedule, shape)
+        })?;
+        if let Some(plan) = plan {
+            return Ok((Choices { sampler: Sampler::Fitted, steps: Some(steps), ..choices }, plan));
+        }
+        require!(
+            choices.sampler == Sampler::Auto,
+            "--sampler fitted has no solver for {steps} steps of this model at this size; `fewstep tune --steps {steps}` fits one"
+        );
+    }
+    if let Some(defaults) = defaults {
+        choices.sampler = if choices.sampler == Sampler::Auto { defaults.sampler } else { choices.sampler };
+        choices.usual_steps = Some(defaults.steps);
+    }
+    choices.plan(schedule)
+}
+
+fn variances(variance: Variance, model: &Model, cfg_scale: Option<f64>) -> Result<Variances> {
+    if variance != Variance::Analytic {
+        let has_head = model.manifest().variance_heads.contains(&variance);
+        require!(
+            has_head,
+            "--variance {variance} needs a head that this model lacks; `fewstep finetune --variance {variance}` trains one"
+        );
+        return Ok(Variances::Head(model.schedule().clone()));
+    }
+    let table = model
+        .tables()
+        .find(&tables::variance_name(cfg_scale), |table: CleanVariances| table.check().map(|()| table))?;
+    let missing =
+        "--variance analytic has no estimate for this model at this size; `fewstep tune --variance analytic` makes one";
+    table.map(Variances::Table).context(InvalidRequest(missing.into()))
+}
+
+fn check_start(request: &Request, shape: [usize; 3]) -> Result<()> {
+    if let Some(image) = &request.image {
+        require!(
+            image.shape() == shape,
+            "the image to start from has the shape {:?}, but the model's is {shape:?}",
+            image.shape()
+        );
+        require!(image.iter().all(|value| value.is_finite()), "the image to start from holds NaN or infinity");
+    }
+    if let Some(mask) = &request.mask {
+        require!(
+            mask.shape() == &shape[1..],
+            "--mask has the shape {:?}, but the image's is {:?}",
+            mask.shape(),
+            &shape[1..]
+        );
+        require!(
+            mask.iter().any(|&repaints| repaints),
+            "--mask is all black, so nothing would change; make the part to repaint white"
+        );
+    }
+    Ok(())
+}
+
+/// The places in a sample of `shape` that stand for no pixel that is repainted.
+fn kept_values(mask: &Array2<bool>, [channels, height, _]: [usize; 3]) -> Vec<usize> {
+    let factor = mask.nrows() / height;
+    let kept: Vec<bool> =
+        mask.exact_chunks((factor, factor)).into_iter().map(|square| square.iter().all(|repaints| !repaints)).collect();
+    (0..channels * kept.len()).filter(|place| kept[place % kept.len()]).collect()
 }

@@ -35,6 +35,12 @@ pub struct Request {
     pub strength: Option<f64>,
     /// The pixels of that image to repaint. The others come back unchanged.
     pub mask: Option<Array2<bool>>,
+    /// What to show, for a model that takes a prompt.
+    pub prompt: Option<String>,
+    /// What guidance steers away from.
+    pub negative_prompt: Option<String>,
+    /// How closely the prompt is followed, if not as is usual for the model. Up to 1 there is no guidance.
+    pub cfg_scale: Option<f64>,
 }
 
 impl Default for Request {
@@ -51,6 +57,9 @@ impl Default for Request {
             image: None,
             strength: None,
             mask: None,
+            prompt: None,
+            negative_prompt: None,
+            cfg_scale: None,
         }
     }
 }
@@ -70,6 +79,6 @@ impl Request {
         let strength =
             self.image.as_ref().map(|_| self.strength.unwrap_or(if self.mask.is_some() { 1.0 } else { 0.75 }));
         let Self { sampler, steps, spacing, eta, degree, variance, .. } = *self;
-        Choices { sampler, steps, spacing, eta, degree, variance, strength }.checked()
+        Choices { sampler, steps, spacing, eta, degree, variance, strength, usual_steps: None }.checked()
     }
 }

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use super::blurring::Blurring;
 use super::noise::Generator;
 use super::plan::{Plan, Term};
+use crate::NotFinite;
 use crate::process::Basis;
 
 /// A network that estimates the noise in images, or whatever its schedule says it predicts.
@@ -47,7 +48,7 @@ impl<'a> Executor<'a> {
         let (mut slot_of, mut busy_until, mut made) = (HashMap::new(), Vec::new(), Vec::new());
         for n in 0..plan.states.len() {
             let mut terms = match n.checked_sub(1) {
-                None => vec![Term::Start, Term::Given, Term::State(0)],
+                None => vec![Term::Given, Term::Start, Term::State(0)],
                 Some(last) => {
                     vec![Term::Noise(last), Term::Clean(last), Term::Clipped(last), Term::Fresh(last), Term::State(n)]
                 }
@@ -83,7 +84,7 @@ impl<'a> Executor<'a> {
         &mut self,
         denoiser: &mut dyn Denoiser,
         generators: &mut [Generator],
-        mut after_step: impl FnMut(usize),
+        mut after_step: impl FnMut(usize) -> Result<()>,
     ) -> Result<&[f32]> {
         let (plan, len) = (self.plan, generators.len() * self.image_len);
         self.make_state(0, denoiser, generators)?;
@@ -98,7 +99,7 @@ impl<'a> Executor<'a> {
             }
             analyse(&mut self.basis, &mut self.prediction[..len], self.image_len);
             self.make_state(n + 1, denoiser, generators)?;
-            after_step(n);
+            after_step(n)?;
         }
         for image in self.pixels[..len].chunks_exact_mut(self.image_len) {
             plan.kept.iter().for_each(|&pixel| image[pixel] = plan.given[pixel]);
@@ -127,7 +128,19 @@ impl<'a> Executor<'a> {
                     }
                     analyse(&mut self.basis, out, image_len);
                 }
-                Term::Given => out.chunks_exact_mut(image_len).for_each(|image| image.copy_from_slice(&plan.given)),
+                Term::Given if plan.given_deviation.is_empty() => {
+                    out.chunks_exact_mut(image_len).for_each(|image| image.copy_from_slice(&plan.given))
+                }
+                Term::Given => {
+                    for (generator, image) in generators.iter_mut().zip(out.chunks_exact_mut(image_len)) {
+                        generator.fill(image);
+                        let moments = plan.given.iter().zip(&plan.given_deviation);
+                        image
+                            .iter_mut()
+                            .zip(moments)
+                            .for_each(|(value, (mean, deviation))| *value = mean + deviation * *value);
+                    }
+                }
                 Term::Noise(last) | Term::Clean(last) | Term::Clipped(last) => {
                     let level = plan.levels[last];
                     let (of_state, of_prediction) = if term == Term::Noise(last) {
@@ -192,5 +205,11 @@ fn check_finite(values: &[f32], subject: &str, n: usize, plan: &Plan) -> Result<
         return Ok(());
     }
     let value = if values.iter().any(|value| value.is_nan()) { "NaN" } else { "infinity" };
-    bail!("{subject} {value} at step {} of {} (timestep {:.1})", n + 1, plan.levels.len(), plan.levels[n].index)
+    Err(NotFinite(format!(
+        "{subject} {value} at step {} of {} (timestep {:.1})",
+        n + 1,
+        plan.levels.len(),
+        plan.levels[n].index
+    ))
+    .into())
 }

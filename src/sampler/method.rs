@@ -10,7 +10,8 @@ use crate::error::require;
 use crate::process::{Blur, Level, Rounding, Schedule, Spacing};
 
 /// A way to get from noise to an image.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Sampler {
     /// The fitted solver where there is one, or else the best stock sampler for the step count.
@@ -26,15 +27,19 @@ pub enum Sampler {
     Sde,
     /// Single-step DPM-Solver of order 2.
     #[value(name = "dpm-solver-2")]
+    #[serde(rename = "dpm-solver-2")]
     DpmSolver2,
     /// Single-step DPM-Solver of order 3.
     #[value(name = "dpm-solver-3")]
+    #[serde(rename = "dpm-solver-3")]
     DpmSolver3,
     /// Multistep DPM-Solver++ of order 2.
     #[value(name = "dpm++2m")]
+    #[serde(rename = "dpm++2m")]
     DpmMultistep2,
     /// Multistep DPM-Solver++ of order 3.
     #[value(name = "dpm++3m")]
+    #[serde(rename = "dpm++3m")]
     DpmMultistep3,
     /// UniPC of order 2.
     Unipc,
@@ -103,6 +108,8 @@ pub struct Choices {
     pub variance: Option<Variance>,
     /// The share of the schedule to run, when starting from an image.
     pub strength: Option<f64>,
+    /// The steps to aim for when `steps` is open.
+    pub usual_steps: Option<usize>,
 }
 
 impl Choices {
@@ -161,7 +168,8 @@ impl Choices {
 
     /// Makes the open choices for a stock sampler, and plans it.
     pub fn plan(self, schedule: &Schedule) -> Result<(Self, Plan)> {
-        let (wanted, most) = (self.steps.unwrap_or(STOCK_STEPS.min(schedule.len())), schedule.len());
+        let (wanted, most) =
+            (self.steps.unwrap_or(self.usual_steps.unwrap_or(STOCK_STEPS).clamp(1, schedule.len())), schedule.len());
         require!(wanted <= most, "--steps is {wanted}, but this model takes 1 to {most}");
         let (sampler, usual_spacing) = match self.sampler {
             Sampler::Auto => best_stock(wanted),

@@ -124,6 +124,8 @@ pub struct Plan {
     pub spreads: Vec<Spread>,
     /// The values of [`Term::Given`].
     pub given: Vec<f32>,
+    /// If not empty, each image draws its own [`Term::Given`] with these deviations, before its start.
+    pub given_deviation: Vec<f32>,
     /// The pixels at which the image must equal the given one.
     pub kept: Vec<usize>,
     pub prediction: Prediction,
@@ -143,6 +145,7 @@ impl Plan {
             blurring: None,
             spreads: Vec::new(),
             given: Vec::new(),
+            given_deviation: Vec::new(),
             kept: Vec::new(),
             prediction: schedule.config().prediction_type,
             clip: schedule.config().clip_sample_range,

@@ -24,7 +24,7 @@ fn plan(schedule: &Schedule, sampler: Sampler, spacing: Spacing, steps: usize) -
 fn run(plan: &Plan, denoiser: &mut dyn Denoiser) -> Result<Vec<f32>> {
     let mut plan = Plan { given: START.into(), ..plan.clone() };
     plan.states[0] = vec![Term::Given.into()];
-    Ok(Executor::new(&plan, START.len(), 1).run(denoiser, &mut [Generator::new(0)], |_| ())?.into())
+    Ok(Executor::new(&plan, START.len(), 1).run(denoiser, &mut [Generator::new(0)], |_| Ok(()))?.into())
 }
 
 fn solve(schedule: &Schedule, plan: &Plan) -> Vec<f32> {
@@ -164,7 +164,7 @@ fn stochastic_samplers_give_the_data_s_mean_and_deviation() {
         let plan = Choices { eta, ..Choices::stock(sampler, Spacing::Quadratic, 400) }.plan(&schedule).unwrap().1;
         let mut executor = Executor::new(&plan, LEN, 1);
         let samples =
-            ndarray::aview1(executor.run(&mut Gaussian(&schedule), &mut [Generator::new(1)], |_| ()).unwrap())
+            ndarray::aview1(executor.run(&mut Gaussian(&schedule), &mut [Generator::new(1)], |_| Ok(())).unwrap())
                 .mapv(f64::from);
         assert!((samples.mean().unwrap() - MEAN).abs() < 0.015, "{sampler}: mean {}", samples.mean().unwrap());
         assert!((samples.std(0.0) / DEVIATION - 1.0).abs() < 0.035, "{sampler}: deviation {}", samples.std(0.0));
@@ -193,7 +193,7 @@ fn analytic_variance_keeps_the_exact_marginals_in_a_few_steps() {
             Choices { eta, variance: Some(Variance::Analytic), ..Choices::stock(sampler, Spacing::Quadratic, 6) };
         let plan = choices.plan(&schedule).unwrap().1;
         let mut observed = Observed(Gaussian(&schedule), Vec::new(), 0.0);
-        Executor::new(&plan, 1 << 16, 1).run(&mut observed, &mut [Generator::new(2)], |_| ()).unwrap();
+        Executor::new(&plan, 1 << 16, 1).run(&mut observed, &mut [Generator::new(2)], |_| Ok(())).unwrap();
         // The noise before the last evaluation is capped.
         for (level, deviation) in plan.levels.iter().zip(&observed.1).take(5) {
             assert!(
@@ -213,7 +213,7 @@ fn a_start_from_an_image_follows_the_flow_from_there_and_keeps_masked_pixels() {
         let choices = Choices { strength: Some(0.3), ..Choices::stock(sampler, Spacing::Quadratic, 90) };
         let plan = Plan { given: START.into(), kept: vec![1, 4], ..choices.plan(&schedule).unwrap().1 };
         let mut executor = Executor::new(&plan, START.len(), 1);
-        let image = executor.run(&mut Gaussian(&schedule), &mut [Generator::new(0)], |_| ()).unwrap();
+        let image = executor.run(&mut Gaussian(&schedule), &mut [Generator::new(0)], |_| Ok(())).unwrap();
         assert!(plan.levels[0].index == 299.0 && [image[1], image[4]] == [START[1], START[4]], "{sampler}");
         for pixel in [0, 2, 3].into_iter().filter(|_| ![Sampler::Ddpm, Sampler::Sde].contains(&sampler)) {
             let start = plan.levels[0].alpha as f32 * START[pixel] + plan.levels[0].sigma as f32 * noise[pixel];
@@ -257,7 +257,10 @@ fn blurring_with_no_blur_is_ddpm_on_the_same_schedule() {
     let plans = [choices.plan(&schedule), choices.plan_blurring(&schedule, Blur::new(&schedule, shape).unwrap())];
     let [plain, blurred] = plans.map(|planned| {
         let plan = planned.unwrap().1;
-        Executor::new(&plan, 96, 1).run(&mut Gaussian(&schedule), &mut [Generator::new(3)], |_| ()).unwrap().to_vec()
+        Executor::new(&plan, 96, 1)
+            .run(&mut Gaussian(&schedule), &mut [Generator::new(3)], |_| Ok(()))
+            .unwrap()
+            .to_vec()
     });
     assert!(plain.iter().zip(&blurred).all(|(a, b)| (a - b).abs() < 1e-4), "{plain:?} {blurred:?}");
 }
@@ -285,7 +288,7 @@ fn blurring_gives_each_frequency_of_gaussian_data_its_variance() {
     let mut white = White(&schedule, Blur::new(&schedule, [1, 4, 4]).unwrap());
     let plan = Choices { steps: Some(300), ..Default::default() }.plan_blurring(&schedule, white.1.clone()).unwrap().1;
     let mut generators: Vec<_> = (0..400).map(Generator::new).collect();
-    let mut images = Executor::new(&plan, 16, 400).run(&mut white, &mut generators, |_| ()).unwrap().to_vec();
+    let mut images = Executor::new(&plan, 16, 400).run(&mut white, &mut generators, |_| Ok(())).unwrap().to_vec();
     images.chunks_exact_mut(16).for_each(|image| white.1.basis.analyse(image));
     let deviations = ndarray::Array2::from_shape_vec((400, 16), images).unwrap().std_axis(ndarray::Axis(0), 0.0);
     assert!(deviations.iter().all(|&deviation| (f64::from(deviation) / DEVIATION - 1.0).abs() < 0.13), "{deviations}");

@@ -8,7 +8,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 
+use super::Training;
 use crate::bundle::files;
 use crate::pipeline::{album, photo};
 use crate::sampler::Generator;
@@ -18,7 +20,7 @@ const MOST_HELD_OUT: usize = 32;
 
 pub struct Dataset {
     file: File,
-    /// Values in one picture's record.
+    /// Values in one picture's record: its pixels or its latent, and then its caption's encoding.
     len: usize,
     count: usize,
     /// The records that are never trained on, in rising order.
@@ -27,25 +29,46 @@ pub struct Dataset {
     epoch: Option<usize>,
     order: Vec<u32>,
     pub hash: String,
+    /// The first picture's caption, if the model takes one.
+    pub caption: Option<String>,
 }
 
 impl Dataset {
     /// `near` is a folder on the disk that is to hold the decoded pictures.
-    pub fn read(model: &mut Model, folder: &Path, near: &Path) -> Result<Self> {
-        let (shape, progress) = (model.shape(), model.progress().clone());
+    pub fn read(model: &mut Model, training: &Training, near: &Path) -> Result<Self> {
+        let (shape, progress, folder) = (model.shape(), model.progress().clone(), &training.data);
+        let shared = training
+            .prompt
+            .as_ref()
+            .map(|prompt| model.token_ids(prompt, "--prompt").and_then(|ids| model.context(&ids)))
+            .transpose()?;
+        let (has_captions, mut caption, mut len) =
+            (model.manifest().text.is_some() && shared.is_none(), training.prompt.clone(), 0);
         let mut total = 0;
-        album::for_each_picture(folder, false, |_, _| {
+        album::for_each_picture(folder, false, |path, _| {
+            // A caption that is missing or too long ends the run before any picture is encoded.
+            if has_captions && photo::open(&path).is_ok() {
+                let (text, _) = read_caption(model, &path)?;
+                caption.get_or_insert(text);
+            }
             total += 1;
             Ok(())
         })?;
         let file = tempfile::tempfile_in(near).with_context(|| files::cannot_write(near))?;
         let (mut writer, mut hasher, mut done, mut count) = (BufWriter::new(&file), blake3::Hasher::new(), 0, 0);
-        let skipped = album::for_each_picture(folder, false, |path, skipped| {
+        let skipped = album::for_each_picture(folder, has_captions, |path, skipped| {
             progress.check()?;
             match photo::open(&path) {
                 Ok(picture) => {
-                    let record: Vec<f16> = photo::to_image(&picture, shape)?.into_iter().map(f16::from_f32).collect();
-                    hasher.update(bytemuck::cast_slice(&record));
+                    let image: Vec<f32> = photo::to_image(&picture, shape)?.into_iter().collect();
+                    let ids = has_captions.then(|| read_caption(model, &path)).transpose()?.map(|(_, ids)| ids);
+                    hasher
+                        .update(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(&image)))
+                        .update(bytemuck::cast_slice(ids.as_deref().unwrap_or_default()));
+                    let mut values = model.encode(image)?.mean;
+                    values.extend(ids.map_or(Ok(shared.clone().unwrap_or_default()), |ids| model.context(&ids))?);
+                    let record = Vec::<f16>::from_f32_slice(&values);
+                    len = record.len();
                     writer.write_all(bytemuck::cast_slice(&record)).with_context(|| files::cannot_write(near))?;
                     count += 1;
                 }
@@ -57,6 +80,8 @@ impl Dataset {
         })?;
         writer.flush().with_context(|| files::cannot_write(near))?;
         drop(writer);
+        model.networks().stop_encoders();
+        hasher.update(training.prompt.as_deref().unwrap_or_default().as_bytes());
         skipped.report(count, folder, &progress)?;
         let held = (count / 10).min(MOST_HELD_OUT);
         progress.note(&match held {
@@ -65,7 +90,8 @@ impl Dataset {
         });
         Ok(Self {
             file,
-            len: shape.iter().product(),
+            len,
+            caption,
             count,
             held_out: (0..held).map(|index| (2 * index + 1) * count / (2 * held)).collect(),
             epoch: None,
@@ -99,4 +125,21 @@ impl Dataset {
         self.file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read the decoded pictures back")?;
         Ok(values.to_f32_vec())
     }
+}
+
+/// The text of the `.txt` file beside a picture, and its token ids.
+fn read_caption(model: &mut Model, picture: &Path) -> Result<(String, Vec<u32>)> {
+    let path = ["txt", "TXT", "Txt"]
+        .map(|extension| picture.with_extension(extension))
+        .into_iter()
+        .find(|path| path.is_file());
+    let missing = || {
+        format!(
+            "{} has no caption; write one in a .txt file of the same name, or give --prompt for all",
+            picture.display()
+        )
+    };
+    let path = path.with_context(missing)?;
+    let text = files::read_text(&path)?.trim().to_owned();
+    model.token_ids(&text, &format!("the caption in {}", path.display())).map(|ids| (text, ids))
 }

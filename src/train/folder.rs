@@ -153,7 +153,7 @@ impl RunFolder {
         }
         manifest.record(Role::Denoiser, out.finish(&graph)?);
         manifest.name = std::path::absolute(&self.output)?.file_name().unwrap_or_default().to_string_lossy().into();
-        (manifest.sample_shape, manifest.schedule) = (model.shape(), model.schedule().config().clone());
+        (manifest.sample_shape, manifest.schedule) = (model.sample_shape(), model.schedule().config().clone());
         writer.describe(manifest).map(drop)
     }
 

@@ -30,15 +30,17 @@ use crate::{Backend, LoadOptions, Model};
 pub use options::{Process, Training};
 pub use run::Trained;
 
+const USUAL_RANK: usize = 8;
+
 /// Trains `model`, or a new network, and writes the result as a bundle. The same call resumes a run
 /// that was stopped or killed, and reaches the same weights.
 pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Training) -> Result<Trained> {
-    let (progress, backend) = (options.progress.clone(), options.device.backend);
+    let (progress, backend, has_adapter) = (options.progress.clone(), options.device.backend, options.lora.is_some());
     training.check()?;
     options.device.check()?;
     require!(backend == Backend::Cpu, "--backend is {backend}, but training runs only on cpu");
     require!(
-        options.lora.is_none() || training.lora_rank.is_none(),
+        !has_adapter || training.lora_rank.is_none(),
         "an adapter of --lora-rank would not hold --lora; give only one of them"
     );
     let mut folder = RunFolder::open(&training.output, training.from_scratch.is_none().then_some(model.as_ref()))?;
@@ -47,6 +49,15 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
         None => Source::find(model.as_ref())?.bundle(&progress)?,
     };
     let mut model = Model::from_bundle(source, options)?;
+    let mut training = training.clone();
+    if model.manifest().text.is_some() && training.variance.is_none() {
+        require!(
+            !has_adapter,
+            "a model that takes a prompt trains an adapter, which would not hold --lora; leave that out"
+        );
+        training.lora_rank.get_or_insert(USUAL_RANK);
+    }
+    let training = &training;
     let (tables, mut schedule) = (model.tables(), model.schedule().config().clone());
     match training.process {
         Some(Process::Blurring) => schedule.blur = training.blur.or(schedule.blur).or(Some(USUAL_BLUR)),
@@ -65,12 +76,12 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
 
     let tape = trainer::tape(&model, training)?;
     let (trained, all) = (tape.trained().values().sum::<usize>(), model.manifest().parameters);
-    let data = Dataset::read(&mut model, &training.data, folder.nearest())?;
+    let data = Dataset::read(&mut model, training, folder.nearest())?;
     let verb = if training.lora_rank.is_some() { "adapting" } else { "training" };
     progress.note(&format!("{verb} {trained} of {all} weights in {} precision", tape.precision()));
     let mut trainer = Trainer::new(&model, training, tape)?;
     let Training { batch_size, seed, lora_rank, variance, .. } = *training;
-    let (hash, size) = (model.manifest().weights_hash.clone(), model.shape());
+    let (hash, size) = (model.manifest().weights_hash.clone(), model.sample_shape());
     let identity =
         Identity { model: hash, data: data.hash.clone(), size, schedule, batch_size, seed, lora_rank, variance };
     folder.begin(identity, &model, &mut trainer.state)?;

@@ -43,9 +43,12 @@ pub struct Training {
     /// Decides the order of the pictures, the noise and any new weights
     #[arg(short, long, default_value_t = 0)]
     pub seed: u64,
-    /// Train a LoRA adapter of this rank, in a third of the memory
+    /// Train a LoRA adapter of this rank, in a third of the memory [default: 8 for a model that takes a prompt]
     #[arg(long, value_name = "R")]
     pub lora_rank: Option<usize>,
+    /// One caption for all pictures, for a model that takes a prompt [default: a .txt file beside each]
+    #[arg(short, long, value_name = "TEXT")]
+    pub prompt: Option<String>,
     /// Train a new network: tiny, small, or a UNet2DModel's config.json
     #[arg(long, value_name = "CONFIG")]
     pub from_scratch: Option<PathBuf>,
@@ -108,6 +111,7 @@ impl Training {
             learning_rate: None,
             seed: 0,
             lora_rank: None,
+            prompt: None,
             from_scratch: None,
             variance: None,
             process: None,

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use ndarray::ArrayView3;
 
 use super::data::Dataset;
 use super::folder::RunFolder;
@@ -12,8 +11,8 @@ use super::trainer::Trainer;
 use super::{Training, checkpoint};
 use crate::bundle::files;
 use crate::pipeline::picture::{self, Grid};
-use crate::sampler::{Executor, Generator};
-use crate::{Model, Request, Sampler, Spacing, Stage};
+
+use crate::{Interrupted, Model, NotFinite, Request, Spacing, Stage};
 
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 /// Training gets at least this many times as long as looking takes.
@@ -140,11 +139,15 @@ impl<'a> Run<'a> {
         self.model.progress().note(&format!("step {step} of {}: held-out loss {loss:.5}", self.training.iterations));
         // A head changes no prediction, and a network that has learnt nothing makes only noise.
         let is_telling = self.training.variance.is_none() && (step > 0 || self.training.from_scratch.is_none());
-        if is_telling && picture::color_type(self.model.shape()[0]).is_some() && self.model.progress().check().is_ok() {
-            self.draw_samples().or_else(|error| match error.downcast_ref::<std::io::Error>() {
-                Some(_) => Err(error),
-                None => Ok(self.model.progress().note(&format!("no samples at this step: {error:#}"))),
-            })?;
+        if is_telling && picture::color_type(self.model.shape()[0]).is_some() {
+            match self.draw_samples() {
+                Err(error) if error.is::<NotFinite>() => {
+                    self.model.progress().note(&format!("no samples at this step: {error}"))
+                }
+                // The loop saves before it stops.
+                Err(error) if error.is::<Interrupted>() => {}
+                result => result?,
+            }
         }
         Ok(Instant::now() + LOOK_EVERY.max(LOOK_RATIO * start.elapsed()))
     }
@@ -153,21 +156,19 @@ impl<'a> Run<'a> {
         const SIDE: usize = 512;
         let shape @ [_, height, width] = self.model.shape();
         let across = (SIDE / 2 / height.max(width)).clamp(1, 4);
-        let mut request = Request { count: across * across, ..Default::default() };
+        let mut request = Request { count: across * across, prompt: self.data.caption.clone(), ..Default::default() };
         if self.model.schedule().config().blur.is_none() {
-            (request.sampler, request.spacing, request.steps) =
-                (Sampler::Unipc, Some(Spacing::Trailing), Some(12.min(self.model.schedule().len())));
+            let usual =
+                self.model.manifest().defaults.as_ref().map_or(self.model.schedule().len(), |defaults| defaults.steps);
+            // Naming the spacing passes over any solver that was fitted to the first weights.
+            (request.spacing, request.steps) = (Some(Spacing::Trailing), Some(usual.min(12)));
         }
-        let (recipe, image_len) = (self.model.resolve(&request, false)?, shape.iter().product());
-        let mut generators: Vec<_> =
-            (0..request.count as u64).map(|number| Generator::new(request.seed + number)).collect();
-        let mut executor = Executor::new(&recipe.plan, image_len, request.count);
+        let recipe = self.model.resolve(&request, false)?;
         let mut grid = Grid::new(request.count, shape, (SIDE / across / height.max(width)).max(1));
-        for (number, image) in
-            executor.run(&mut self.trainer, &mut generators, |_| ())?.chunks_exact(image_len).enumerate()
-        {
-            grid.place(number, ArrayView3::from_shape(shape, image)?);
-        }
+        self.model.follow(&recipe, &request, Some(&mut self.trainer), |number, image| {
+            grid.place(number, image);
+            Ok(())
+        })?;
         let (step, folder) = (self.trainer.state.step, self.folder.files());
         let path = folder.join(format!("samples-{step:06}.png"));
         files::write_whole(&path, |file| grid.write_png(file, &format!("Training step: {step}")))

@@ -76,8 +76,8 @@ impl Parameters for State {
             (true, None) => self.factors(name)[0],
             (true, Some(rank)) => {
                 self.base.values(name).clone_into(scratch);
-// Reading it again from the system's cache costs less than the room that it would take.
-self.base.release();
+                // Reading it again from the system's cache costs less than the room that it would take.
+                self.base.release();
                 adapter::merge(scratch, self.factors(name), rank, 1.0).expect("the factors were made for this tensor");
                 scratch
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::Training;
 use super::data::Dataset;
@@ -10,10 +10,11 @@ use super::objective::{Batch, Objective};
 use super::state::State;
 use crate::Model;
 use crate::backend::cpu::tape::{Tape, Wanted};
+use crate::backend::{Network, Precision};
 use crate::bundle::head_output;
-use crate::kernels::Filters;
+
 use crate::kernels::gradient::{AdamW, sum_of_squares};
-use crate::sampler::{Denoiser, Generator};
+use crate::sampler::Generator;
 
 const WEIGHT_DECAY: f32 = 0.01;
 /// A longer gradient is shortened to this.
@@ -33,14 +34,17 @@ pub struct Trainer<'a> {
 /// The tape for a run, which is refused here if the network cannot be differentiated.
 pub fn tape(model: &Model, training: &Training) -> Result<Tape> {
     let (manifest, head) = (model.manifest(), training.variance.map(head_output));
-    let tensors = |name: &str, _: Option<&Filters>| head.as_ref().is_none_or(|head| name.starts_with(head));
+    // Stable Diffusion's adapters are on its attention's projections, as diffusers trains them.
+    let tensors = |name: &str| {
+        head.as_ref().map_or(manifest.text.is_none() || name.contains(".to_"), |head| name.starts_with(head))
+    };
     let keeps = training.lora_rank.is_none();
     // Maps may take a little more than the weights do.
-    let budget = (manifest.parameters * 9 / 2).clamp(64 << 20, 1 << 30);
+    let budget = if model.device().low_memory { 0 } else { (manifest.parameters * 9 / 2).clamp(64 << 20, 1 << 30) };
     let wanted = Wanted { tensors: &tensors, keeps, inputs: false, batch: training.batch_size, budget };
     Tape::new(
         &model.bundle().denoiser(),
-        &manifest.signature(model.shape(), training.variance),
+        &manifest.signature(model.sample_shape(), training.variance),
         model.device(),
         &wanted,
     )
@@ -55,8 +59,8 @@ impl<'a> Trainer<'a> {
                 training.lora_rank,
                 training.seed,
             )?,
-            objective: Objective::new(model.schedule(), model.shape(), training.variance),
-            image_len: model.shape().iter().product(),
+            objective: Objective::new(model.schedule(), model.sample_shape(), training.variance),
+            image_len: model.sample_shape().iter().product(),
             training,
             tape,
         })
@@ -152,15 +156,21 @@ impl<'a> Trainer<'a> {
 }
 
 /// The moving average, as a network to sample from.
-impl Denoiser for Trainer<'_> {
-    fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        ensure!(samples.len() == predictions.len());
-        let len = self.tape.images() * self.image_len;
+impl Network for Trainer<'_> {
+    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
         self.state.averaged = true;
-        for (samples, predictions) in samples.chunks(len).zip(predictions.chunks_mut(len)) {
-            self.tape.forward(&self.state, &[samples, &[timestep]])?;
-            self.tape.output(0, predictions);
-        }
-        Ok(())
+        self.tape.forward(&self.state, inputs).map(|()| self.tape.output(0, outputs[0]))
+    }
+
+    fn batch_size(&self) -> usize {
+        self.tape.images()
+    }
+
+    fn precision(&self) -> Precision {
+        self.tape.precision()
+    }
+
+    fn device(&self) -> String {
+        "cpu".into()
     }
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use nalgebra::DMatrix;
 
 use super::regression::regress;
-use super::teacher::{Teacher, psnr};
+use super::teacher::Teacher;
 use crate::process::{Bands, Basis, Prediction, radius};
 use crate::sampler::{Denoiser, FittedSolver, add_scaled};
 
@@ -104,7 +104,7 @@ impl<'a> Student<'a> {
         let scores = states
             .chunks_exact(image_len)
             .zip(self.trajectories.clone())
-            .map(|(image, trajectory)| psnr(image, self.teacher.state(trajectory, self.teacher.end())));
+            .map(|(image, trajectory)| self.teacher.psnr(image, trajectory));
         let kept = |band: &Range<usize>| {
             Some(self.mean[band.clone()].to_vec()).filter(|mean| mean.iter().any(|&value| value != 0.0))
         };

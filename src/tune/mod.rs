@@ -1,4 +1,4 @@
-//! Fitting a solver, and reverse variances, to one model. 
+//! Fitting a solver, and reverse variances, to one model.
 
 mod fit;
 mod refine;
@@ -10,10 +10,11 @@ mod variance;
 
 use anyhow::Result;
 
+use crate::backend::Network;
 use crate::error::require;
-use crate::pipeline::Guide;
+use crate::pipeline::{Guidance, Guide};
 use crate::sampler::Denoiser;
-use crate::{Model, Progress, Stage};
+use crate::{Model, NotFinite, Progress, Stage};
 
 pub use solver::{Effort, fit_solver};
 pub use variance::estimate_variances;
@@ -24,9 +25,52 @@ pub const MOST_STEPS: usize = teacher::STEPS / 2;
 /// Images that are evaluated and cached together.
 const GROUP: usize = 16;
 
+/// The prompts that a model's trajectories take in turn, unless others are given.
+const PROMPTS: [&str; 8] = [
+    "a photograph of a woman's face, in window light",
+    "a harbour town at dawn, oil on canvas",
+    "a fox in deep snow",
+    "a bowl of fruit on a wooden table",
+    "a crowded street at night, neon signs",
+    "a pencil drawing of a castle",
+    "a blue sky over a flat desert",
+    "a cartoon robot, flat colours",
+];
+
+/// A model, and the guidance that it is tuned under.
+pub struct Subject<'a> {
+    model: &'a mut Model,
+    cfg_scale: Option<f64>,
+    /// Image `i` of each group takes number `i` of these, and so on around.
+    guidance: Vec<Guidance>,
+    /// What tells its trajectories from those of other prompts.
+    prompts: Vec<String>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(model: &'a mut Model, mut prompts: Vec<String>, cfg_scale: Option<f64>) -> Result<Self> {
+        require!(
+            model.schedule().config().blur.is_none(),
+            "this model is of blurring diffusion, which has one sampler and nothing to tune"
+        );
+        require!(prompts.len() <= GROUP, "--prompt is given {} times, but at most {GROUP} are used", prompts.len());
+        let cfg_scale = model.cfg_scale(cfg_scale)?;
+        if prompts.is_empty() && cfg_scale.is_some() {
+            prompts = PROMPTS.map(String::from).into();
+        }
+        let guidance = prompts
+            .iter()
+            .filter_map(|prompt| model.guidance([Some(prompt), None], cfg_scale).transpose())
+            .collect::<Result<_>>()?;
+        model.networks().stop_encoders();
+        Ok(Self { model, cfg_scale, guidance, prompts })
+    }
+}
+
 /// A network that takes any number of images, and shows how far the work has come.
 struct Metered<'a> {
-    network: Guide<'a>,
+    network: &'a mut dyn Network,
+    guidance: &'a [Guidance],
     image_len: usize,
     progress: Progress,
     stage: Stage,
@@ -36,29 +80,28 @@ struct Metered<'a> {
 
 impl<'a> Metered<'a> {
     /// `total` is the evaluations of one image that the stage will take at most.
-    fn new(model: &'a mut Model, stage: Stage, total: usize) -> Result<Self> {
-        require!(
-            model.schedule().config().blur.is_none(),
-            "this model is of blurring diffusion, which has one sampler and nothing to tune"
-        );
-        let (image_len, progress) = (model.shape().iter().product::<usize>(), model.progress().clone());
-        let network = Guide::new(model.network(GROUP, None)?, image_len, None, None);
-        Ok(Self { network, image_len, progress, stage, done: 0, total })
+    fn new(subject: &'a mut Subject, stage: Stage, total: usize) -> Result<Self> {
+        let (image_len, progress) = (subject.model.sample_len(), subject.model.progress().clone());
+        let network = subject.model.network(if subject.guidance.is_empty() { GROUP } else { 1 }, None)?;
+        Ok(Self { network, guidance: &subject.guidance, image_len, progress, stage, done: 0, total })
     }
 }
 
 impl Denoiser for Metered<'_> {
     fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        for (samples, predictions) in
-            samples.chunks(GROUP * self.image_len).zip(predictions.chunks_mut(GROUP * self.image_len))
-        {
-            self.network.predict(samples, timestep, predictions)?;
-            anyhow::ensure!(
-                predictions.iter().all(|value| value.is_finite()),
-                "the network returned NaN or infinity at timestep {timestep:.1}; try --precision f32"
-            );
+        let len = self.image_len * if self.guidance.is_empty() { GROUP } else { 1 };
+        for (number, (samples, predictions)) in samples.chunks(len).zip(predictions.chunks_mut(len)).enumerate() {
+            let guidance = self.guidance.get(number % GROUP % self.guidance.len().max(1));
+            Guide::new(self.network, self.image_len, guidance, None).predict(samples, timestep, predictions)?;
+            if !predictions.iter().all(|value| value.is_finite()) {
+                return Err(NotFinite(format!(
+                    "the network returned NaN or infinity at timestep {timestep:.1}; try --precision f32"
+                ))
+                .into());
+            }
             self.done += samples.len() / self.image_len;
             self.progress.advance(self.stage, self.done, self.total);
+            self.progress.check()?;
         }
         Ok(())
     }

@@ -20,7 +20,9 @@ pub fn dot(left: &[f32], right: &[f32]) -> f64 {
 
 /// The products of each pair of vectors, within a band.
 pub fn gram(vectors: &[&[f32]], band: &Range<usize>) -> DMatrix<f64> {
-    let product = |row: usize, column: usize| if row < column { 0.0 } else { dot(&vectors[row][band.clone()], &vectors[column][band.clone()]) };
+    let product = |row: usize, column: usize| {
+        if row < column { 0.0 } else { dot(&vectors[row][band.clone()], &vectors[column][band.clone()]) }
+    };
     let mut gram = DMatrix::from_fn(vectors.len(), vectors.len(), product);
     gram.fill_upper_triangle_with_lower_triangle();
     gram

@@ -6,15 +6,16 @@ use anyhow::Result;
 
 use super::fit::Student;
 use super::refine::{self, Refiner};
-use super::teacher::{self, Teacher, psnr};
-use super::{GROUP, MOST_STEPS, Metered, search};
+use super::teacher::{self, Teacher};
+use super::{GROUP, MOST_STEPS, Metered, Subject, search};
 use crate::bundle::tables;
 use crate::error::require;
 use crate::sampler::{Choices, Executor, FittedSolver, Plan};
-use crate::{Backend, Model, Sampler, Spacing, Stage};
+use crate::{Backend, Sampler, Spacing, Stage};
 
 /// The stock samplers that win at some step count.
-const RIVALS: [(Sampler, Spacing); 4] = [
+const RIVALS: [(Sampler, Spacing); 5] = [
+    (Sampler::DpmMultistep2, Spacing::Trailing),
     (Sampler::Unipc, Spacing::Trailing),
     (Sampler::DpmMultistep3, Spacing::Karras),
     (Sampler::DpmMultistep3, Spacing::Logsnr),
@@ -31,8 +32,8 @@ pub struct Effort<'a> {
     pub grids: usize,
     /// The timesteps to evaluate at. If there are none, they are searched for.
     pub times: &'a [f64],
-/// Steps of gradient descent after the regression.
-pub rounds: usize,
+    /// Steps of gradient descent after the regression.
+    pub rounds: usize,
 }
 
 /// Mean PSNR against the accurate images of seeds that nothing was fitted on.
@@ -46,8 +47,10 @@ pub struct Outcome {
     pub path: Option<PathBuf>,
 }
 
-pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Outcome> {
-    let (shape @ [_, height, width], schedule, tables) = (model.shape(), model.schedule().clone(), model.tables());
+pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result<Outcome> {
+    let model = &*subject.model;
+    let (shape @ [_, height, width], schedule, tables) =
+        (model.sample_shape(), model.schedule().clone(), model.tables());
     let most = MOST_STEPS.min(schedule.len() / 2);
     require!(
         (1..=most).contains(&steps),
@@ -64,11 +67,14 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
         effort.times.is_empty() || times_fit,
         "--times must be {steps} falling timesteps, one for each of --steps"
     );
-    require!(effort.rounds == 0 || model.device().backend == Backend::Cpu, "--refine needs --backend cpu");
+    require!(
+        effort.rounds == 0 || model.device().backend == Backend::Cpu && subject.guidance.is_empty(),
+        "--refine needs --backend cpu, and a model that takes no prompt"
+    );
     let tape = (effort.rounds > 0).then(|| refine::tape(model)).transpose()?;
     tables.writable_folder()?;
 
-    let name = tables::solver_name(steps);
+    let name = tables::solver_name(steps, subject.cfg_scale);
     let mut rivals: Vec<(String, Plan)> = RIVALS
         .iter()
         .filter_map(|&(sampler, spacing)| {
@@ -85,12 +91,9 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
     // The first trajectories are held out, so that they stay the same at any effort.
     let held_out = if count >= 4 * GROUP { 2 * GROUP } else { GROUP };
     let (first, searched) = (2 * GROUP, count.min((count / 2).clamp(GROUP, SEARCH_TRAJECTORIES)));
-    let teacher = Teacher::load(model, first + count)?;
-    let mut network = Metered::new(
-        model,
-        Stage::Fit,
-        steps * (usize::from(!times_fit) * effort.grids * searched + count),
-    )?;
+    let teacher = Teacher::load(subject, first + count)?;
+    let mut network =
+        Metered::new(subject, Stage::Fit, steps * (usize::from(!times_fit) * effort.grids * searched + count))?;
     let student =
         |count: usize| Student::new(&teacher, first..first + count, shape, schedule.config().prediction_type, steps);
     let grid = if effort.times.is_empty() {
@@ -107,20 +110,21 @@ pub fn fit_solver(model: &mut Model, steps: usize, effort: Effort) -> Result<Out
     let (mut solver, _) = student(count)?.fit(&mut network, &grid)?;
     drop(network);
     if let Some(tape) = tape {
-        solver = Refiner::new(model, tape, &teacher, solver)?.refine(model, first..first + count, effort.rounds)?;
+        solver = Refiner::new(subject.model, tape, &teacher, solver)?.refine(
+            subject.model,
+            first..first + count,
+            effort.rounds,
+        )?;
     }
 
-    let mut network = Metered::new(model, Stage::Sample, steps * held_out * (rivals.len() + 1))?;
+    let mut network = Metered::new(subject, Stage::Sample, steps * held_out * (rivals.len() + 1))?;
 
     let mut score = |plan: &Plan| -> Result<f64> {
         let image_len = shape.iter().product();
         let mut executor = Executor::new(plan, image_len, held_out);
-        let images = executor.run(&mut network, &mut teacher::generators(0..held_out), |_| ())?.chunks_exact(image_len);
-        Ok(images
-            .enumerate()
-            .map(|(trajectory, image)| psnr(image, teacher.state(trajectory, teacher.end())))
-            .sum::<f64>()
-            / held_out as f64)
+        let images =
+            executor.run(&mut network, &mut teacher::generators(0..held_out), |_| Ok(()))?.chunks_exact(image_len);
+        Ok(images.enumerate().map(|(trajectory, image)| teacher.psnr(image, trajectory)).sum::<f64>() / held_out as f64)
     };
     let fitted_db = score(&solver.plan(&schedule, shape)?)?;
     // A stock sampler that blows up at so few steps has simply lost.

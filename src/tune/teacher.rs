@@ -5,11 +5,11 @@ use std::io::Write;
 use anyhow::Result;
 use memmap2::Mmap;
 
-use super::{GROUP, Metered};
+use super::{GROUP, Metered, Subject};
 use crate::bundle::{cache, files};
 use crate::process::Level;
 use crate::sampler::{Choices, Denoiser, Executor, Generator};
-use crate::{Model, Sampler, Spacing, Stage};
+use crate::{Sampler, Spacing, Stage};
 
 pub const STEPS: usize = 64;
 /// Far from the seeds that people choose, and within the 32 bits that count.
@@ -21,6 +21,8 @@ pub struct Teacher {
     /// For each group of seeds, `[state][seed][pixel]`.
     groups: Vec<Mmap>,
     image_len: usize,
+    /// What images are clipped to before they are compared. Latents have no bound.
+    pub bound: f32,
 }
 
 /// Writes down each input of a network.
@@ -39,17 +41,17 @@ pub fn generators(trajectories: std::ops::Range<usize>) -> Vec<Generator> {
 
 impl Teacher {
     /// At least `count` trajectories.
-    pub fn load(model: &mut Model, count: usize) -> Result<Self> {
+    pub fn load(subject: &mut Subject, count: usize) -> Result<Self> {
+        let model = &mut *subject.model;
         let (_, plan) = Choices::stock(Sampler::Deis, Spacing::Quadratic, STEPS.min(model.schedule().len()))
             .plan(model.schedule())?;
         let levels: Vec<Level> = plan.levels.iter().copied().chain([model.schedule().at(0.0)]).collect();
-        let image_len = model.shape().iter().product();
-        let settings = format!(
-            "{} {STEPS} {:?} {:?}",
-            model.network(GROUP, None)?.precision(),
-            model.shape(),
-            model.schedule().config()
-        );
+        let (image_len, bound) =
+            (model.sample_len(), if model.manifest().latent.is_some() { f32::INFINITY } else { 1.0 });
+        let precision = model.network(if subject.guidance.is_empty() { GROUP } else { 1 }, None)?.precision();
+        let text = (&model.manifest().text, subject.cfg_scale, &subject.prompts);
+        let settings =
+            format!("{precision} {STEPS} {:?} {:?} {text:?}", model.sample_shape(), model.schedule().config());
         let key = cache::key(&[
             model.manifest().weights_hash.as_bytes(),
             &model.bundle().denoiser().graph_bytes()?,
@@ -63,19 +65,19 @@ impl Teacher {
             path.metadata().is_ok_and(|file| file.len() == (4 * levels.len() * GROUP * image_len) as u64)
         };
         let missing: Vec<usize> = (0..paths.len()).filter(|&group| !is_whole(&paths[group])).collect();
-        let mut network = Metered::new(model, Stage::Solve, missing.len() * GROUP * plan.levels.len())?;
+        let mut network = Metered::new(subject, Stage::Solve, missing.len() * GROUP * plan.levels.len())?;
         let mut executor = Executor::new(&plan, image_len, GROUP);
         for group in missing {
             files::write_whole(&paths[group], |file| {
                 let images = executor.run(
                     &mut Recorder(&mut network, file),
                     &mut generators(group * GROUP..(group + 1) * GROUP),
-                    |_| (),
+                    |_| Ok(()),
                 )?;
                 Ok(file.write_all(bytemuck::cast_slice(images))?)
             })?;
         }
-        Ok(Self { groups: paths.iter().map(|path| files::map(path)).collect::<Result<_>>()?, levels, image_len })
+        Ok(Self { groups: paths.iter().map(|path| files::map(path)).collect::<Result<_>>()?, levels, image_len, bound })
     }
 
     /// The position of the finished images among the states.
@@ -102,11 +104,15 @@ impl Teacher {
             ((f64::from(to) / t.sigma - f64::from(from) / s.sigma) / (1.0 / t.rho() - 1.0 / s.rho())) as f32
         })
     }
-}
 
-/// The PSNR in dB of an image whose range is −1 to 1, with both clipped to it.
-pub fn psnr(image: &[f32], reference: &[f32]) -> f64 {
-    let squares: f64 =
-        image.iter().zip(reference).map(|(a, b)| f64::from(a.clamp(-1.0, 1.0) - b.clamp(-1.0, 1.0)).powi(2)).sum();
-    10.0 * (4.0 * image.len() as f64 / squares.max(1e-12)).log10()
+    /// An image's PSNR in dB against a trajectory's last state, for a range of −1 to 1.
+    pub fn psnr(&self, image: &[f32], trajectory: usize) -> f64 {
+        let clip = |value: &f32| value.clamp(-self.bound, self.bound);
+        let squares: f64 = image
+            .iter()
+            .zip(self.state(trajectory, self.end()))
+            .map(|(a, b)| f64::from(clip(a) - clip(b)).powi(2))
+            .sum();
+        10.0 * (4.0 * image.len() as f64 / squares.max(1e-12)).log10()
+    }
 }

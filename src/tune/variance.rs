@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::teacher::Teacher;
-use super::{GROUP, Metered};
+use super::{GROUP, Metered, Subject};
 use crate::bundle::tables;
 use crate::pipeline::{album, photo};
 use crate::process::{Rounding, Schedule};
@@ -16,22 +16,22 @@ const IMAGES: usize = 4 * GROUP;
 const TIMES: usize = 32;
 
 /// Estimates from the pictures in `data`, or else from the model's own samples, and stores the result.
-pub fn estimate_variances(model: &mut Model, data: Option<&Path>) -> Result<PathBuf> {
-    let (schedule, tables) = (model.schedule().clone(), model.tables());
+pub fn estimate_variances(subject: &mut Subject, data: Option<&Path>) -> Result<PathBuf> {
+    let (schedule, tables) = (subject.model.schedule().clone(), subject.model.tables());
     tables.writable_folder()?;
     let images: Vec<f32> = match data {
-        Some(folder) => read_pictures(model, folder)?,
+        Some(folder) => read_pictures(subject.model, folder)?,
         None => {
-            let teacher = Teacher::load(model, IMAGES)?;
+            let teacher = Teacher::load(subject, IMAGES)?;
             (0..IMAGES).flat_map(|trajectory| teacher.state(trajectory, teacher.end())).copied().collect()
         }
     };
-    let table = estimate(&mut Metered::new(model, Stage::Fit, IMAGES * TIMES)?, &schedule, &images)?;
-    tables.store(tables::VARIANCE, &table)
+    let table = estimate(&mut Metered::new(subject, Stage::Fit, IMAGES * TIMES)?, &schedule, &images)?;
+    tables.store(&tables::variance_name(subject.cfg_scale), &table)
 }
 
 /// Pictures spread evenly over the folder's files, and repeated if there are too few.
-fn read_pictures(model: &Model, folder: &Path) -> Result<Vec<f32>> {
+fn read_pictures(model: &mut Model, folder: &Path) -> Result<Vec<f32>> {
     let (mut paths, mut images) = (Vec::new(), Vec::new());
     let mut skipped = album::for_each_picture(folder, false, |path, _| {
         paths.push(path);
@@ -39,7 +39,9 @@ fn read_pictures(model: &Model, folder: &Path) -> Result<Vec<f32>> {
     })?;
     for path in paths.iter().step_by((paths.len() / IMAGES).max(1)).take(IMAGES) {
         match photo::open(path) {
-            Ok(picture) => images.push(photo::to_image(&picture, model.shape())?),
+            Ok(picture) => {
+                images.push(model.encode(photo::to_image(&picture, model.shape())?.into_iter().collect())?.mean)
+            }
             Err(error) => skipped.add("damaged", error),
         }
     }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tract_onnx::prelude::TVec;
 
 use super::program::{Op, Program};
+use crate::bundle::cache;
 use crate::kernels::{AlignedBuffer, Engine, measured_len, padded};
 
 /// Where a map lies: for each image its values, and then its statistics if a norm reads them.
@@ -79,6 +80,22 @@ pub fn plan(needs: &[Need]) -> (Vec<usize>, usize) {
 pub fn allocate(len: usize) -> Result<AlignedBuffer> {
     AlignedBuffer::new(len).with_context(|| {
         format!("there is no room for {} MB of feature maps; lower --width and --height", len / 250_000)
+    })
+}
+
+/// An arena in a nameless file in the cache. Norms read whole maps, so no tiling would give the same
+/// image; this does, and the system writes it to the disk only as memory runs short.
+pub fn spill(len: usize) -> Result<AlignedBuffer> {
+    let mapped = || -> Result<AlignedBuffer> {
+        let folder = cache::folder()?;
+        std::fs::create_dir_all(&folder)?;
+        Ok(AlignedBuffer::in_file(&tempfile::tempfile_in(folder)?, len)?)
+    };
+    mapped().with_context(|| {
+        format!(
+            "there is no room for {} MB of feature maps in the cache; free some, or lower --width and --height",
+            len / 250_000
+        )
     })
 }
 

@@ -8,8 +8,13 @@ use super::arena::{self, Need, Others, Place};
 use super::pack::PackedWeights;
 use super::program::{Inputs, MapId, Op, Program};
 use super::step::{Memory, Workspace};
-use crate::backend::LayerCost;
+use crate::backend::{DeviceOptions, LayerCost};
 use crate::kernels::{AlignedBuffer, Engine};
+
+/// A larger arena lies in a file: normally, and with little memory.
+const MOST_ARENA_BYTES: [usize; 2] = [5 << 28, 3 << 26];
+/// With little memory: the words of weights that are read between two releases, and fetched ahead.
+const WINDOW: usize = 1 << 19;
 
 pub struct Machine {
     /// The inputs that have changed since their steps last ran.
@@ -22,10 +27,11 @@ pub struct Machine {
     spares: Vec<(MapId, usize, Inputs)>,
     arena: AlignedBuffer,
     elapsed: Vec<Duration>,
+    low_memory: bool,
 }
 
 impl Machine {
-    pub fn new(program: Program, engine: Engine, threads: usize, weights: PackedWeights) -> Result<Self> {
+    pub fn new(program: Program, engine: Engine, options: &DeviceOptions, weights: PackedWeights) -> Result<Self> {
         let mut last_read = vec![0; program.maps.len()];
         for (index, step) in program.steps.iter().enumerate() {
             step.op.inputs().into_iter().chain([step.output]).for_each(|map| last_read[map] = index);
@@ -47,13 +53,23 @@ impl Machine {
         Ok(Self {
             changed: Inputs::MAX,
             spares: spares.collect(),
-            arena: arena::allocate(len)?,
-            workspace: Workspace::new(&program, engine, threads, 0)?,
+            arena: if 4 * len > MOST_ARENA_BYTES[usize::from(options.low_memory)] {
+                arena::spill(len)?
+            } else {
+                arena::allocate(len)?
+            },
+            workspace: Workspace::new(&program, engine, options.thread_count(), 0)?,
+            low_memory: options.low_memory,
             elapsed: vec![Duration::ZERO; program.steps.len()],
             program,
             weights,
             places,
         })
+    }
+
+    /// What takes an arena that lies in a file out of this process's memory.
+    pub fn releaser(&self) -> Option<impl Fn() + Send + use<>> {
+        self.arena.releaser()
     }
 
     pub fn program(&self) -> &Program {
@@ -77,11 +93,11 @@ impl Machine {
                 continue;
             }
             let (start, weights) = (Instant::now(), self.weights.words());
-            let given = match &step.op {
-                Op::Conv(op) => &weights[op.weights.words.clone()],
-                Op::Import(input) => imports[*input],
-                _ => &[],
-            };
+            let words = step.op.bulk().map_or(0..0, |weight| weight.words.clone());
+            let given = if let Op::Import(input) = step.op { imports[input] } else { &weights[words.clone()] };
+            if self.low_memory && words.start / WINDOW != words.end / WINDOW {
+                self.weights.move_on(words.end..weights.len().min(words.end + words.len().max(2 * WINDOW)));
+            }
             let (mut out, others) = arena::split(&mut self.arena, &[self.places[step.output].image(0)]);
             let memory =
                 Memory { maps: &self.program.maps, places: &self.places, others: Others(&others), image: 0, weights };

@@ -15,7 +15,7 @@ mod step;
 mod store;
 pub mod tape;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -34,6 +34,7 @@ pub use store::pack_into_bundle;
 
 /// Images that share the work on a timestep. Each still runs alone, so a batch changes no bit.
 const BATCH_SIZE: usize = 16;
+const RELEASE_EVERY: Duration = Duration::from_millis(25);
 
 pub struct CpuNetwork {
     runner: Runner,
@@ -97,7 +98,7 @@ impl CpuNetwork {
         let (engine, threads) = (engine(options)?, options.thread_count());
         let (mut program, graph) = store::program(network, signature)?;
         let weights = store::packed_weights(network, &mut program, (engine.layout(), threads), progress)?;
-        let machine = Arc::new(Mutex::new(Machine::new(program, engine, threads, weights)?));
+        let machine = Arc::new(Mutex::new(Machine::new(program, engine, options, weights)?));
         Ok(Self {
             runner: Runner::new(graph, network, signature, Some(&machine))?,
             machine,
@@ -127,8 +128,8 @@ impl CpuNetwork {
     }
 }
 
-impl Network for CpuNetwork {
-    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
+impl CpuNetwork {
+    fn run_images(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
         self.share(inputs);
         for image in 0..inputs[0].len() / self.signature.input_len(0) {
             let start = Instant::now();
@@ -146,6 +147,23 @@ impl Network for CpuNetwork {
             self.elapsed += start.elapsed();
         }
         Ok(())
+    }
+}
+
+impl Network for CpuNetwork {
+    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
+        let releaser = lock(&self.machine).releaser();
+        let Some(release) = releaser else { return self.run_images(inputs, outputs) };
+        // Layers go through a map from top to bottom, so what they have touched is soon behind them.
+        std::thread::scope(|scope| {
+            let (_running, ended) = mpsc::channel::<()>();
+            scope.spawn(move || {
+                while ended.recv_timeout(RELEASE_EVERY) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    release()
+                }
+            });
+            self.run_images(inputs, outputs)
+        })
     }
 
     fn batch_size(&self) -> usize {

@@ -1,12 +1,13 @@
 //! A program's weights in the layout of one instruction set and precision, as one mappable file.
 
 use std::io::Write;
+use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 
 use super::program::{Constant, Form, Program, Weight};
-use crate::bundle::{Component, cache};
+use crate::bundle::{Component, cache, files};
 use crate::kernels::{Engine, Layout, Pool, padded};
 use crate::{Progress, Stage};
 
@@ -50,7 +51,8 @@ impl<'a> Pack<'a> {
 
     /// The weights in `file`, if its header and length are this pack's.
     pub fn accept(&self, file: Mmap) -> Option<PackedWeights> {
-        (file.len() == self.file_len() && file.starts_with(self.header().as_bytes())).then_some(PackedWeights(file))
+        (file.len() == self.file_len() && file.starts_with(self.header().as_bytes()))
+            .then_some(PackedWeights { file, is_stored: true })
     }
 
     /// Packs a few panels at a time, so memory does not grow with the model.
@@ -81,6 +83,9 @@ impl<'a> Pack<'a> {
                         to.write_all(bytemuck::cast_slice(&words))?;
                     }
                 }
+                Form::Table(len) => {
+                    to.write_all(bytemuck::cast_slice(values.get(..*len).context("a table is cut short")?))?
+                }
                 Form::Channels(counts) => {
                     words.resize(weight.words.len(), 0.0);
                     spread(values, counts, &mut words);
@@ -108,10 +113,24 @@ pub fn spread(values: &[f32], counts: &[usize], mut words: &mut [f32]) {
     }
 }
 
-pub struct PackedWeights(Mmap);
+pub struct PackedWeights {
+    pub file: Mmap,
+    /// Whether it maps a file, from which released pages come back.
+    pub is_stored: bool,
+}
 
 impl PackedWeights {
     pub fn words(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.0[HEADER_BYTES..])
+        bytemuck::cast_slice(&self.file[HEADER_BYTES..])
+    }
+
+    /// Takes all that has been read out of this process's memory, and has the system fetch these words meanwhile.
+    pub fn move_on(&self, ahead: Range<usize>) {
+        if self.is_stored {
+            files::release(&self.file, 0..self.file.len());
+            // It is only advice.
+            #[cfg(unix)]
+            let _ = self.file.advise_range(memmap2::Advice::WillNeed, HEADER_BYTES + 4 * ahead.start, 4 * ahead.len());
+        }
     }
 }

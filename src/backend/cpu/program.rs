@@ -69,6 +69,11 @@ pub enum Op {
         input: MapId,
         epsilon: f32,
     },
+    /// The table's row for each of the input's values.
+    Lookup {
+        input: MapId,
+        table: Weight,
+    },
 }
 
 /// `(conv(reading) + biases + residual) * gain`.
@@ -148,12 +153,15 @@ pub enum Form {
     Filters(Filters),
     /// Spread evenly over the channels of sources with these counts, each padded.
     Channels(Vec<usize>),
+    /// This many values, as they are.
+    Table(usize),
 }
 
 impl Form {
     pub fn packed_len(&self, layout: Layout) -> usize {
         match self {
             Self::Filters(filters) => filters.packed_len(layout),
+            Self::Table(len) => *len,
             Self::Channels(counts) => counts.iter().copied().map(padded).sum(),
         }
     }
@@ -194,7 +202,7 @@ impl Op {
             Self::Resample { reading, .. } => reading.maps(),
             Self::Attention { inputs, .. } => inputs.to_vec(),
             Self::Pointwise { inputs, .. } => inputs.clone(),
-            Self::LayerNorm { input, .. } => vec![*input],
+            Self::LayerNorm { input, .. } | Self::Lookup { input, .. } => vec![*input],
             Self::Import(_) => Vec::new(),
         }
     }
@@ -211,10 +219,20 @@ impl Op {
             .collect()
     }
 
+    /// The weight that is read in bulk: a convolution's filters, or a table.
+    pub fn bulk(&self) -> Option<&Weight> {
+        match self {
+            Self::Conv(op) => Some(&op.weights),
+            Self::Lookup { table, .. } => Some(table),
+            _ => None,
+        }
+    }
+
     /// Its kernel and shape, and the operations that a direct computation would need.
     pub fn describe(&self) -> (String, usize) {
         match self {
             Self::Import(_) => ("copy from tract".into(), 0),
+            Self::Lookup { .. } => ("lookup".into(), 0),
             Self::Resample { .. } => ("resample".into(), 0),
             Self::Pointwise { .. } => ("pointwise".into(), 0),
             Self::LayerNorm { .. } => ("layer norm".into(), 0),
@@ -243,6 +261,10 @@ impl Program {
             let (reading, biases, filters) = match &mut step.op {
                 Op::Conv(op) => (&mut op.reading, &mut op.biases[..], Some(&mut op.weights)),
                 Op::Resample { reading, .. } => (reading, &mut [][..], None),
+                Op::Lookup { table, .. } => {
+                    weights.push(table);
+                    continue;
+                }
                 _ => continue,
             };
             let vectors = reading.affine.iter_mut().map(|affine| &mut affine.values).chain(biases);

@@ -40,7 +40,7 @@ impl Workspace {
     }
 
     /// Writes the step's values and statistics to `out`. `given` is a convolution's packed filters,
-    /// or the row-major values of an import.
+    /// a table, or the row-major values of an import.
     pub fn run(&mut self, step: &Step, memory: Memory, given: &[f32], out: &mut [f32]) {
         let Self { engine, pool, scratch, vectors: [scale, shift, bias] } = self;
         let (engine, order) = (*engine, &memory.maps[step.output].order);
@@ -80,6 +80,17 @@ impl Workspace {
             Op::LayerNorm { input, epsilon } => {
                 let target = Target { values, accumulate: false };
                 kernels::layer_norm((engine, pool), (memory.values(*input), order.channels()), *epsilon, None, target);
+            }
+            Op::Lookup { input, .. } => {
+                let (channels, rows) = (order.channels(), memory.values(*input).iter().step_by(padded(1)));
+                for (to, &row) in values.chunks_exact_mut(padded(channels)).zip(rows) {
+                    to.fill(0.0);
+                    // A row that does not exist becomes an error at the network's output.
+                    match given.chunks_exact(channels).nth(row as usize).filter(|_| row >= 0.0) {
+                        Some(row) => to[..channels].copy_from_slice(row),
+                        None => to[0] = f32::NAN,
+                    }
+                }
             }
             Op::Import(_) => order.store(given, values),
         }

@@ -81,7 +81,7 @@ pub fn packed_weights(
         let mut memory = MmapMut::map_anon(pack.file_len()).with_context(|| format!("there is no room for {megabytes} MB of weights"))?;
         pack.write(network, threads, &mut &mut memory[..], progress)?;
         progress.note(&format!("{reason}. The weights are packed in {megabytes} MB of memory instead; `fewstep export --pack` stores them in the bundle"));
-        pack.accept(memory.make_read_only()?).context("the packed weights are incomplete")
+        Ok(PackedWeights { file: memory.make_read_only()?, is_stored: false })
     })
 }
 

@@ -66,7 +66,10 @@ pub fn convert(graph: &mut GraphProto, weights: &Weights) {
         let op = node.op_type.as_str();
         let varies = op != "Shape" && onnx::reads(&node).iter().any(|&value| varying.contains(value));
         varying.extend(node.output.iter().filter(|_| varies).cloned());
-        let is_half = |value: &String| rewriter.computed_in_half.contains_key(value);
+        // Weights that are transposed for a product would otherwise stay f32, and be too large for a graph.
+        let is_half = |value: &String| {
+            rewriter.computed_in_half.contains_key(value) || op == "Transpose" && stored.contains(value)
+        };
         let is_layer =
             LAYERS.contains(&op) && varies && node.input.get(1).is_some_and(|weights| !varying.contains(weights));
         let half_inputs = match op {

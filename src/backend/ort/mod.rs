@@ -122,7 +122,10 @@ impl OrtNetwork {
         let tuning =
             Tuning { half, signature, batch, engine_folder: engine.as_ref().map(|engine| engine.path.as_path()) };
         let mut session = builder(runtime, backend, options.thread_count(), Some(&tuning))?;
-        for (dim, size) in dims.iter().zip([batch].iter().chain(&signature.inputs[0].1)) {
+        let declared = graph.input.iter().filter_map(onnx::declared).zip(&signature.inputs);
+        for (dim, size) in
+            declared.flat_map(|((_, dims), (_, shape))| dims.iter().zip([&batch].into_iter().chain(shape)))
+        {
             if let Some(dimension::Value::DimParam(name)) = &dim.value {
                 session = session.with_dimension_override(name, *size as i64).map_err(ort::Error::<()>::from)?;
             }

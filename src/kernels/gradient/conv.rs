@@ -15,7 +15,7 @@ impl Conv {
                 outputs: inputs.iter().sum(),
                 kernel,
                 transposed: !transposed,
-                algorithm: Algorithm::choose(kernel, [1, 1], input_size),
+                algorithm: Algorithm::choose(kernel, [1, 1], input_size, self.filters.count()),
             },
             stride: [1, 1],
             padding: [padding(0)?, padding(1)?],

@@ -92,7 +92,7 @@ fn convolution<'a>(graph: &Graph<'a>, node: &'a NodeProto) -> Option<Layer<'a>> 
         outputs,
         kernel,
         transposed: false,
-        algorithm: Algorithm::choose(kernel, stride, size),
+        algorithm: Algorithm::choose(kernel, stride, size, outputs * inputs * kernel_height * kernel_width),
     };
     (channels == inputs && !stride.contains(&0) && bias.is_none_or(|bias| graph.shape(bias) == Some(&[outputs])))
         .then_some(Layer {

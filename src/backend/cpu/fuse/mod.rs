@@ -8,6 +8,7 @@ mod attention;
 mod conv;
 mod graph;
 mod layer_norm;
+mod lookup;
 mod pointwise;
 mod reading;
 mod resample;
@@ -67,8 +68,9 @@ pub fn compile(mut model: ModelProto, signature: &Signature) -> Result<(Program,
     // Later layers go first, so a sum of two convolutions becomes the residual of the second.
     let (mut fusions, mut absorbed) = (HashMap::new(), HashSet::new());
     for node in graph.nodes().iter().rev() {
-        let fused =
-            attention::fuse(&graph, &mut maps, node).or_else(|| conv::fuse(&graph, &mut maps, node, &mut absorbed));
+        let fused = attention::fuse(&graph, &mut maps, node)
+            .or_else(|| conv::fuse(&graph, &mut maps, node, &mut absorbed))
+            .or_else(|| lookup::fuse(&graph, &mut maps, node));
         fusions.extend(fused.map(|fused| (fused.output.name.clone(), fused)));
     }
 

@@ -27,6 +27,7 @@ pub fn cut(program: &Program, model: &mut ModelProto, signature: &Signature) -> 
     let is_overpadded = |op: &Op| matches!(op, Op::Conv(op) if op.conv.adjoint(op.reading.size).is_none());
     names
         .extend(program.steps.iter().any(|step| is_overpadded(&step.op)).then_some("Conv with more padding than taps"));
+    names.extend(program.steps.iter().any(|step| matches!(step.op, Op::Lookup { .. })).then_some("Gather"));
     ensure!(
         names.is_empty(),
         "there is no gradient for its {}, as it uses them; train it in PyTorch, or export a network made of the layers in docs/training.md",

@@ -110,7 +110,7 @@ impl<'a> Image<'a> {
                     kernels::layer_norm((engine, pool), values, *epsilon, Some(self.gradient), target);
                 }
             }
-            Op::Import(_) => {}
+            Op::Import(_) | Op::Lookup { .. } => {}
         }
     }
 

@@ -26,7 +26,7 @@ use crate::backend::{DeviceOptions, Precision};
 use crate::bundle::onnx::{self, Signature};
 use crate::bundle::{Component, Weights};
 
-use crate::kernels::{AlignedBuffer, Engine, Filters, Pool};
+use crate::kernels::{AlignedBuffer, Engine, Pool};
 
 /// The weights that a pass reads.
 pub trait Parameters {
@@ -54,8 +54,8 @@ impl Weight {
 
 /// The gradients to compute.
 pub struct Wanted<'a> {
-    /// Whether to train the tensor of this name, which is a layer's filters or else a vector.
-    pub tensors: &'a dyn Fn(&str, Option<&Filters>) -> bool,
+    /// Whether to train the tensor of this name.
+    pub tensors: &'a dyn Fn(&str) -> bool,
     /// Whether the tape sums and keeps their gradients. If not, they are filters, passed to [`Parameters::receive`].
     pub keeps: bool,
     pub inputs: bool,
@@ -291,10 +291,9 @@ fn trained_tensors(
     for weight in program.steps.iter().flat_map(|step| step.op.weights()) {
         let Some((&name, &len)) = weight.name().and_then(|name| lens.get_key_value(name)) else { continue };
         let is_wanted = match &weight.form {
-            Form::Filters(filters) => (wanted.tensors)(name, Some(filters)),
-            Form::Channels(counts) => {
-                wanted.keeps && counts.iter().sum::<usize>() == len && (wanted.tensors)(name, None)
-            }
+            Form::Table(_) => false,
+            Form::Filters(_) => (wanted.tensors)(name),
+            Form::Channels(counts) => wanted.keeps && counts.iter().sum::<usize>() == len && (wanted.tensors)(name),
         };
         *trained.entry(name).or_insert(!in_tract.contains(name)) &= is_wanted;
     }
