@@ -12,6 +12,7 @@ import argparse
 import importlib.metadata
 import json
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import common
 import memory
+import pipelines
 
 # The widths, size and attention levels of networks with random weights that nothing was tuned on.
 SHAPES = {
@@ -32,6 +34,11 @@ def random_checkpoint(name: str, folder: Path) -> str:
     import diffusers
     import torch
 
+    if (folder / name).exists():
+        return str(folder / name)
+    if name in pipelines.SHAPES:
+        pipelines.pipeline(name).to(torch.float16).save_pretrained(folder / name)
+        return str(folder / name)
     widths, size, attending = SHAPES[name]
     kinds = ["Attn" if level in attending else "" for level in range(len(widths))]
     torch.manual_seed(0)
@@ -48,8 +55,14 @@ def random_checkpoint(name: str, folder: Path) -> str:
 
 def engines(binary: str, bundle: Path, checkpoint: str, arguments: argparse.Namespace) -> dict[str, list[object]]:
     shared = ["--threads", arguments.threads, "--runs", arguments.runs, "--batch-count", arguments.batch_count]
+    shared += ["--network", arguments.network]
     ours: list[object] = [binary, "bench", "--json", "-m", bundle, *shared]
     peer: list[object] = [sys.executable, Path(__file__).with_name("peer.py"), "--bundle", bundle, *shared]
+    peer += ["--warm-up", 1 if arguments.runs < 10 else 3]
+    if arguments.avx2:
+        # Only OpenVINO can be held to an instruction set, and it has no 16-bit arithmetic on this one.
+        ours += ["--instructions", "avx2"]
+        peer = ["env", "ONEDNN_MAX_CPU_ISA=AVX2", *peer]
     commands = {
         "fewstep f32": [*ours, "--precision", "f32"],
         "ONNX Runtime f32": [*peer, "onnxruntime", "f32"],
@@ -57,18 +70,20 @@ def engines(binary: str, bundle: Path, checkpoint: str, arguments: argparse.Name
         "OpenVINO f32": [*peer, "openvino", "f32"],
         "fewstep half": [*ours, "--precision", "half"],
         "OpenVINO bf16": [*peer, "openvino", "bf16"],
+        "fewstep int8": [*ours, "--precision", "int8"],
+        "OpenVINO int8": [*peer, "openvino", "int8"],
+        "PyTorch f32": [*peer, "pytorch", "f32", "--checkpoint", checkpoint],
+        "PyTorch bf16": [*peer, "pytorch", "bf16", "--checkpoint", checkpoint],
     }
-    if not arguments.without_pytorch:
-        for precision in ("f32", "bf16"):
-            commands[f"PyTorch {precision}"] = [*peer, "pytorch", precision, "--checkpoint", checkpoint]
-    return commands
+    pattern = "^fewstep (f32|half)|OpenVINO f32" if arguments.avx2 else arguments.engines
+    return {name: command for name, command in commands.items() if re.search(pattern, name)}
 
 
 def report(results: dict[str, list[memory.Measured]]) -> str:
     times = {name: [json.loads(run.output)["median_ms"] for run in runs] for name, runs in results.items()}
     rows = []
     for name, runs in results.items():
-        ours = times["fewstep f32" if name.endswith("f32") else "fewstep half"]
+        ours = times.get("fewstep " + name.split()[-1].replace("bf16", "half"), times[name])
         ratio = statistics.median(theirs / mine for theirs, mine in zip(times[name], ours, strict=True))
         spread = f"{min(times[name]):.1f} to {max(times[name]):.1f}"
         peak, private = max(run.peak_mb for run in runs), max(run.private_mb for run in runs)
@@ -84,21 +99,29 @@ def main() -> None:
         "-m",
         "--model",
         default=environment.DEFAULT_MODEL,
-        help=f"a flat diffusers model, or one of {', '.join(SHAPES)}",
+        help=f"a flat diffusers model, or one of {', '.join([*SHAPES, *pipelines.SHAPES])}",
     )
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("-b", "--batch-count", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--runs", type=int, default=30, help="evaluations in each round")
-    parser.add_argument("--without-pytorch", action="store_true")
+    parser.add_argument("--network", choices=["denoiser", "decoder"], default="denoiser")
+    parser.add_argument("--engines", default="", help="a pattern that the names of the engines to run must hold")
+    parser.add_argument("--avx2", action="store_true", help="hold fewstep and OpenVINO to AVX2")
+    parser.add_argument("--work", type=Path, help="a folder that keeps the model from run to run")
     arguments = parser.parse_args()
     binary = environment.fewstep()
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        checkpoint = random_checkpoint(arguments.model, folder) if arguments.model in SHAPES else arguments.model
-        bundle = folder / "bundle"
-        common.run(binary, "export", checkpoint, "-o", bundle, "--pack", "--precision", "f32,half")
+        folder, is_random = arguments.work or Path(name), arguments.model in SHAPES | pipelines.SHAPES
+        checkpoint = random_checkpoint(arguments.model, folder) if is_random else arguments.model
+        bundle = folder / f"{Path(arguments.model).name}-bundle"
+        if not bundle.exists():
+            common.run(binary, "export", checkpoint, "-o", bundle)
         commands = engines(binary, bundle, checkpoint, arguments)
+        # Packing and quantising are no part of a run's memory.
+        for engine, command in commands.items():
+            if "int8" in engine or engine in ("fewstep f32", "fewstep half"):
+                common.run(*(1 if word == "--runs" else after for word, after in zip(["", *command], command, strict=False)))
         results: dict[str, list[memory.Measured]] = {engine: [] for engine in commands}
         for number in range(arguments.rounds):
             print(f"round {number + 1} of {arguments.rounds}", file=sys.stderr)
@@ -106,13 +129,14 @@ def main() -> None:
                 results[engine].append(memory.measure(*command))
         print(report(results))
 
-        options = ["-m", bundle, "--steps", "10", "-b", "16" if arguments.model not in SHAPES else "1", "--precision"]
-        scores = common.psnr(common.generate(binary, *options, "half"), common.generate(binary, *options, "f32"))
-    print(f"\n`half` against `f32` after 10 steps: mean {scores.mean():.1f} dB, worst {scores.min():.1f} dB.")
+        options = ["-m", bundle, "--steps", "10", "-b", 16, "--precision"]
+        for precision in (precision for precision in ("half", "int8") if f"fewstep {precision}" in commands and not is_random):
+            scores = common.psnr(common.generate(binary, *options, precision), common.generate(binary, *options, "f32"))
+            print(f"\n`{precision}` against `f32` after 10 steps: mean {scores.mean():.1f} dB, worst {scores.min():.1f} dB.")
     versions = ", ".join(
         f"{package} {importlib.metadata.version(package)}" for package in ("onnxruntime", "openvino", "torch")
     )
-    instructions = json.loads(results["fewstep half"][0].output)["device"]
+    instructions = json.loads(next(iter(results.values()))[0].output).get("device")
     threads = f"{arguments.threads} threads of {os.cpu_count()} cores"
     print(f"{arguments.model}, batch {arguments.batch_count}, {threads}, {instructions}; {versions}.")
 

@@ -12,30 +12,57 @@ import numpy as np
 
 from common import Images
 
-Network = Callable[[Images, Images], Any]
-WARM_UP_RUNS = 3
+Inputs = dict[str, Images]
+Network = Callable[[Inputs], Any]
+WARM_UP_RUNS = 2
+CALIBRATION_RUNS = 8
 
 
-def onnx_runtime(bundle: Path, threads: int, shape: list[int]) -> Network:
+def shapes(bundle: Path, network: str, batch: int) -> dict[str, list[int]]:
+    manifest = json.loads((bundle / "fewstep.json").read_text())
+    if network == "decoder":
+        return {"latent": [batch, *manifest["sample_shape"]]}
+    text = {"context": [batch, manifest["text"]["tokens"], manifest["text"]["width"]]} if "text" in manifest else {}
+    return {"sample": [batch, *manifest["sample_shape"]], "timestep": [batch]} | text
+
+
+def random_inputs(sizes: dict[str, list[int]], run: int) -> Inputs:
+    inputs = {name: np.random.default_rng(run).standard_normal(shape, dtype=np.float32) for name, shape in sizes.items()}
+    return inputs | ({"timestep": np.full(sizes["timestep"], 250 + 500 * (run % 2), np.float32)} if "timestep" in sizes else {})
+
+
+def onnx_runtime(graph: Path, threads: int, sizes: dict[str, list[int]]) -> Network:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    for name, size in zip(["batch", "channels", "height", "width"], shape, strict=True):
+    batch, _, height, width = next(iter(sizes.values()))
+    prefix = "latent_" if "latent" in sizes else ""
+    free = {"batch": batch, f"{prefix}height": height, f"{prefix}width": width, "tokens": sizes.get("context", [0, 1])[1]}
+    for name, size in free.items():
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(bundle / "denoiser.onnx", options, providers=["CPUExecutionProvider"])
-    return lambda sample, timestep: session.run(None, {"sample": sample, "timestep": timestep})
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)
 
 
-def openvino(bundle: Path, threads: int, shape: list[int], precision: str) -> Network:
+def openvino(graph: Path, threads: int, sizes: dict[str, list[int]], precision: str) -> Network:
     import openvino
 
     core = openvino.Core()
-    model = core.read_model(bundle / "denoiser.onnx")
-    model.reshape({"sample": shape, "timestep": shape[:1]})
+    model = core.read_model(graph)
+    model.reshape(sizes)
+    if precision == "int8":
+        # Noise calibrates as well as images do, for a time. The layers that stay wide run in bf16.
+        quantised = graph.with_name(f"{graph.stem}-int8.xml")
+        if not quantised.exists():
+            import nncf
+
+            examples = nncf.Dataset([random_inputs(sizes, run) for run in range(CALIBRATION_RUNS)])
+            openvino.save_model(nncf.quantize(model, examples, fast_bias_correction=True), quantised, False)
+        model, precision = core.read_model(quantised), "bf16"
     settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda sample, timestep: request.infer([sample, timestep])
+    return lambda inputs: request.infer(inputs)
 
 
 def pytorch(checkpoint: str, threads: int, precision: str, device: str) -> Network:
@@ -50,9 +77,9 @@ def pytorch(checkpoint: str, threads: int, precision: str, device: str) -> Netwo
     model = torch.nn.Module.to(model, torch.device(device), dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.inference_mode()
-    def network(sample: Images, timestep: Images) -> Any:
-        images = torch.from_numpy(sample).to(device, dtype, memory_format=torch.channels_last)
-        return model(images, torch.from_numpy(timestep).to(device)).sample.float().cpu().numpy()
+    def network(inputs: Inputs) -> Any:
+        images = torch.from_numpy(inputs["sample"]).to(device, dtype, memory_format=torch.channels_last)
+        return model(images, torch.from_numpy(inputs["timestep"]).to(device)).sample.float().cpu().numpy()
 
     return network
 
@@ -60,30 +87,32 @@ def pytorch(checkpoint: str, threads: int, precision: str, device: str) -> Netwo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runtime", choices=["onnxruntime", "openvino", "pytorch"])
-    parser.add_argument("precision", choices=["f32", "bf16", "f16"])
+    parser.add_argument("precision", choices=["f32", "bf16", "f16", "int8"])
     parser.add_argument("--bundle", type=Path, required=True)
+    parser.add_argument("--network", choices=["denoiser", "decoder"], default="denoiser")
     parser.add_argument("--checkpoint", help="the diffusers model that the bundle came from, for PyTorch")
     parser.add_argument("--device", default="cpu", help="for PyTorch")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--warm-up", type=int, default=WARM_UP_RUNS)
     parser.add_argument("--batch-count", type=int, default=1)
     arguments = parser.parse_args()
-    shape = [arguments.batch_count, *json.loads((arguments.bundle / "fewstep.json").read_text())["sample_shape"]]
+    sizes = shapes(arguments.bundle, arguments.network, arguments.batch_count)
+    graph = arguments.bundle / f"{arguments.network}.onnx"
     if arguments.runtime == "onnxruntime":
-        network = onnx_runtime(arguments.bundle, arguments.threads, shape)
+        network = onnx_runtime(graph, arguments.threads, sizes)
     elif arguments.runtime == "openvino":
-        network = openvino(arguments.bundle, arguments.threads, shape, arguments.precision)
+        network = openvino(graph, arguments.threads, sizes, arguments.precision)
     else:
         network = pytorch(arguments.checkpoint, arguments.threads, arguments.precision, arguments.device)
 
-    sample = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
     times = []
-    for run in range(WARM_UP_RUNS + arguments.runs):
-        timestep = np.full(shape[0], 250 + 500 * (run % 2), dtype=np.float32)
+    for run in range(arguments.warm_up + arguments.runs):
+        inputs = random_inputs(sizes, run)
         start = time.perf_counter()
-        network(sample, timestep)
-        times.append(1e3 * (time.perf_counter() - start) / shape[0])
-    print(json.dumps({"median_ms": statistics.median(times[WARM_UP_RUNS:])}))
+        network(inputs)
+        times.append(1e3 * (time.perf_counter() - start) / arguments.batch_count)
+    print(json.dumps({"median_ms": statistics.median(times[arguments.warm_up :])}))
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ pub enum Precision {
     F32,
     /// The fastest 16-bit arithmetic of the device.
     Half,
+    /// Bytes in the layers that bear them, and half in the others.
+    Int8,
 }
 
 crate::error::display_as_option_value!(Backend, Precision, InstructionSet);
@@ -73,6 +75,11 @@ impl DeviceOptions {
         require!(
             self.instructions.is_none() || self.backend == Backend::Cpu,
             "--instructions applies to --backend cpu, not {}",
+            self.backend
+        );
+        require!(
+            self.precision != Precision::Int8 || self.backend == Backend::Cpu,
+            "--precision int8 applies to --backend cpu, not {}",
             self.backend
         );
         require!(

@@ -24,6 +24,8 @@ pub trait Arithmetic {
     const WIDENS_TO: usize = 1;
     /// The most words that are summed before the sums are widened.
     const RUN_WORDS: usize = usize::MAX;
+    /// Whether 128 is added to a row's bytes, to make them unsigned.
+    const IS_OFFSET: bool = false;
     const LAYOUT: Layout = Layout { encoding: Self::ENCODING, panel: 2 * Self::WIDENS_TO * Self::Vector::LANES };
 
     /// Runs `work`, which must be inlined, compiled for these instructions.
@@ -33,6 +35,12 @@ pub trait Arithmetic {
     }
 
     unsafe fn load_lhs(row: *const f32) -> Self::Lhs;
+
+    /// The first or the second vector of columns for term `STEP` of the words that start at `group`.
+    #[inline(always)]
+    unsafe fn load_rhs<const STEP: i32>(group: *const f32, half: usize) -> Self::Vector {
+        Self::Vector::load(group.add((2 * STEP as usize + half) * Self::Vector::LANES))
+    }
 
     /// Adds the products of `lhs`'s term `STEP` with `rhs` to `sums`.
     unsafe fn accumulate<const STEP: i32>(sums: Self::Vector, lhs: Self::Lhs, rhs: Self::Vector) -> Self::Vector;
@@ -60,13 +68,31 @@ pub unsafe fn encode_row<A: Arithmetic>(values: *const f32, len: usize, row: *mu
     if A::ENCODING.is_scaled() {
         for at in (0..len).step_by(A::Vector::LANES) {
             let value = A::Vector::load(values.add(at));
-            squares = [squares[1], value.mul_add(value, squares[0])];
+            squares = [squares[1], measure::<A>(squares[0], value)];
         }
     }
-    encode_measured_row::<A>(values, len, (squares[0] + squares[1]).sum(), row);
+    encode_measured_row::<A>(values, len, measured::<A>(squares), row);
 }
 
-/// [`encode_row`] for a caller that already has the values' sum of squares.
+/// Takes `value` into a running measure of a row: its sum of squares, or for bytes its largest square.
+#[inline(always)]
+pub fn measure<A: Arithmetic>(so_far: A::Vector, value: A::Vector) -> A::Vector {
+    // A maximum alone would lose a NaN.
+    if A::ENCODING == Encoding::I8 {
+        value.scaled_add(0.0, (value * value).max(so_far))
+    } else {
+        value.mul_add(value, so_far)
+    }
+}
+
+/// The measure of a row, from running measures of its parts.
+#[inline(always)]
+pub fn measured<A: Arithmetic>([first, second]: [A::Vector; 2]) -> f32 {
+    let sum = (first + second).sum();
+    if A::ENCODING == Encoding::I8 { first.max(second).largest() + 0.0 * sum } else { sum }
+}
+
+/// [`encode_row`] for a caller that has already [`measured`] the values.
 #[inline(always)]
 pub unsafe fn encode_measured_row<A: Arithmetic>(values: *const f32, len: usize, squares: f32, row: *mut f32) {
     let scale = A::ENCODING.scale(squares);

@@ -87,6 +87,9 @@ pub unsafe fn encode_columns<V: Vector>(
     column: usize,
 ) {
     let Layout { encoding, panel: width } = layout;
+    if matches!(encoding, Encoding::I12 | Encoding::I8) {
+        return super::narrow::encode_columns(layout, (from, stride), [depth, V::LANES], panel, column);
+    }
     if !encoding.is_scaled() {
         for row in 0..depth {
             V::load(from.add(row * stride)).store(panel.add(row * width + column));

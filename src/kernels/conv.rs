@@ -80,6 +80,7 @@ pub(super) fn even_part(total: usize, most: usize) -> usize {
 
 impl Conv {
     fn blocking(&self, engine: Engine) -> Blocking {
+        let engine = engine.with(self.filters.layout(engine.layout()));
         match self.filters.algorithm {
             Algorithm::Direct => Direct::blocking(self, engine),
             Algorithm::Winograd2 => Winograd::<4>::blocking(self, engine),
@@ -105,6 +106,16 @@ impl Conv {
     /// The length of the statistics that this layer writes for a later norm.
     pub fn moments_len(&self, engine: Engine) -> usize {
         self.blocks(self.blocking(engine)) * MOMENT_ROWS * padded(self.filters.outputs)
+    }
+
+    /// The rows that each packed weight is multiplied with: tiles, or pixels.
+    pub fn rows(&self) -> usize {
+        let side = match self.filters.algorithm {
+            Algorithm::Direct => 1,
+            Algorithm::Winograd2 => 2,
+            Algorithm::Winograd4 => 4,
+        };
+        self.size[0].div_ceil(side) * self.size[1].div_ceil(side)
     }
 
     /// Multiplies and adds of the direct algorithm, which is what peers count.
@@ -133,7 +144,7 @@ impl Conv {
             Epilogue::new(output, self.size[0] * self.size[1], padded(filters.outputs), self.blocks(blocking));
         let job = Job { conv: self, input, epilogue, depth: filters.depth() };
         // SAFETY: every length is checked above, and an engine's instructions exist.
-        dispatch!(engine, A => unsafe {
+        dispatch!(narrow engine.with(filters.layout(layout)), A => unsafe {
             match filters.algorithm {
                 Algorithm::Direct => job.run::<A, Direct>(pool, blocking, weights, scratch),
                 Algorithm::Winograd2 => job.run::<A, Winograd<4>>(pool, blocking, weights, scratch),

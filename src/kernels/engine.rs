@@ -18,7 +18,7 @@ pub enum InstructionSet {
     Avx512Vnni,
     /// Any aarch64 CPU (Raspberry Pi 4, Jetson Nano).
     Neon,
-    /// aarch64 with fp16 arithmetic (Raspberry Pi 5, Jetson Orin).
+    /// aarch64 with fp16 arithmetic and dot products (Raspberry Pi 5, Jetson Orin).
     NeonFp16,
 }
 
@@ -50,9 +50,15 @@ impl InstructionSet {
             #[cfg(target_arch = "aarch64")]
             Self::Neon => true,
             #[cfg(target_arch = "aarch64")]
-            Self::NeonFp16 => std::arch::is_aarch64_feature_detected!("fp16"),
+            Self::NeonFp16 => {
+                std::arch::is_aarch64_feature_detected!("fp16") && std::arch::is_aarch64_feature_detected!("dotprod")
+            }
             _ => false,
         }
+    }
+
+    pub(crate) fn has_byte_products(self) -> bool {
+        matches!(self, Self::Avx2Vnni | Self::Avx512Vnni | Self::NeonFp16)
     }
 
     /// How weights are stored for this set, or `None` for `half` without fast 16-bit arithmetic.
@@ -95,6 +101,11 @@ impl Engine {
         Self { instructions, layout, cache_bytes: 0 }
     }
 
+    /// The same instructions on other operands. Dispatching on it checks that they exist.
+    pub(super) fn with(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
     pub fn instructions(self) -> InstructionSet {
         self.instructions
     }
@@ -121,37 +132,80 @@ pub fn level2_cache_bytes() -> usize {
 }
 
 /// Evaluates `$body` with `$A` naming the engine's [`Arithmetic`](super::arithmetic::Arithmetic).
+/// Only convolutions have `narrow` filters, so no other kernel is compiled for those.
 macro_rules! dispatch {
-    ($engine:expr, $A:ident => $body:expr) => {{
-        use $crate::kernels::InstructionSet::*;
+    (narrow $engine:expr, $A:ident => $body:expr) => {{
         #[allow(unused_imports)]
-        use $crate::kernels::{self as k, portable::Broadcast};
-        macro_rules! with {
-            ($arithmetic:ty) => {{
-                type $A = $arithmetic;
-                assert_eq!(<$A as k::arithmetic::Arithmetic>::LAYOUT, $engine.layout());
-                $body
-            }};
+        use $crate::kernels::{self as k, Encoding::*, InstructionSet::*};
+        match ($engine.instructions(), $engine.layout().encoding) {
+            #[cfg(target_arch = "x86_64")]
+            (Avx2, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx2Pairs>, $engine, $A => $body),
+            #[cfg(target_arch = "x86_64")]
+            (Avx2Vnni, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx2Vnni>, $engine, $A => $body),
+            #[cfg(target_arch = "x86_64")]
+            (Avx2Vnni, I8) => dispatch!(@with k::x86::Avx2Bytes, $engine, $A => $body),
+            #[cfg(target_arch = "x86_64")]
+            (Avx512, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx512Pairs>, $engine, $A => $body),
+            #[cfg(target_arch = "x86_64")]
+            (Avx512Vnni, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx512Vnni>, $engine, $A => $body),
+            #[cfg(target_arch = "x86_64")]
+            (Avx512Vnni, I8) => dispatch!(@with k::x86::Avx512Bytes, $engine, $A => $body),
+            #[cfg(target_arch = "aarch64")]
+            (NeonFp16, I8) => dispatch!(@with k::neon::NeonBytes, $engine, $A => $body),
+            _ => dispatch!($engine, $A => $body),
         }
+    }};
+    (@with $arithmetic:ty, $engine:expr, $A:ident => $body:expr) => {{
+        type $A = $arithmetic;
+        assert_eq!(<$A as $crate::kernels::arithmetic::Arithmetic>::LAYOUT, $engine.layout());
+        $body
+    }};
+    ($engine:expr, $A:ident => $body:expr) => {{
+        #[allow(unused_imports)]
+        use $crate::kernels::{self as k, InstructionSet::*, portable::Broadcast};
         match ($engine.instructions(), $engine.layout().encoding.is_scaled()) {
             #[cfg(target_arch = "x86_64")]
-            (Avx2 | Avx2Vnni, false) => with!(Broadcast<k::x86::Avx2>),
+            (Avx2 | Avx2Vnni, false) => dispatch!(@with Broadcast<k::x86::Avx2>, $engine, $A => $body),
             #[cfg(target_arch = "x86_64")]
-            (Avx2, true) => with!(k::x86::Avx2Pairs),
+            (Avx2, true) => dispatch!(@with k::x86::Avx2Pairs, $engine, $A => $body),
             #[cfg(target_arch = "x86_64")]
-            (Avx2Vnni, true) => with!(k::x86::Avx2Vnni),
+            (Avx2Vnni, true) => dispatch!(@with k::x86::Avx2Vnni, $engine, $A => $body),
             #[cfg(target_arch = "x86_64")]
-            (Avx512 | Avx512Vnni, false) => with!(Broadcast<k::x86::Avx512>),
+            (Avx512 | Avx512Vnni, false) => dispatch!(@with Broadcast<k::x86::Avx512>, $engine, $A => $body),
             #[cfg(target_arch = "x86_64")]
-            (Avx512, true) => with!(k::x86::Avx512Pairs),
+            (Avx512, true) => dispatch!(@with k::x86::Avx512Pairs, $engine, $A => $body),
             #[cfg(target_arch = "x86_64")]
-            (Avx512Vnni, true) => with!(k::x86::Avx512Vnni),
+            (Avx512Vnni, true) => dispatch!(@with k::x86::Avx512Vnni, $engine, $A => $body),
             #[cfg(target_arch = "aarch64")]
-            (Neon | NeonFp16, false) => with!(k::neon::NeonF32),
+            (Neon | NeonFp16, false) => dispatch!(@with k::neon::NeonF32, $engine, $A => $body),
             #[cfg(target_arch = "aarch64")]
-            (NeonFp16, true) => with!(k::neon::NeonF16),
-            _ => with!(Broadcast<k::portable::Portable>),
+            (NeonFp16, true) => dispatch!(@with k::neon::NeonF16, $engine, $A => $body),
+            _ => dispatch!(@with Broadcast<k::portable::Portable>, $engine, $A => $body),
         }
     }};
 }
 pub(super) use dispatch;
+
+/// Evaluates `$body` with `$V` naming the engine's [`Vector`](super::vector::Vector), for a kernel with no products.
+macro_rules! dispatch_vector {
+    ($engine:expr, $V:ident => $body:expr) => {{
+        #[allow(unused_imports)]
+        use $crate::kernels::{self as k, InstructionSet::*};
+        macro_rules! with {
+            ($vector:ty) => {{
+                type $V = $vector;
+                $body
+            }};
+        }
+        match $engine.instructions() {
+            #[cfg(target_arch = "x86_64")]
+            Avx2 | Avx2Vnni => with!(k::x86::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512 | Avx512Vnni => with!(k::x86::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Neon | NeonFp16 => with!(k::neon::Neon),
+            _ => with!(k::portable::Portable),
+        }
+    }};
+}
+pub(super) use dispatch_vector;

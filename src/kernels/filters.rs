@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::arithmetic::Arithmetic;
 use super::buffer::{Disjoint, LINE, padded};
 use super::columns::{encode_columns, gather_rows};
-use super::engine::{Engine, dispatch};
-use super::layout::Layout;
+use super::engine::{Engine, dispatch_vector};
+use super::layout::{Encoding, Layout};
 use super::pool::Pool;
 use super::vector::Vector;
 use super::winograd::filter_matrix;
@@ -47,6 +46,8 @@ pub struct Filters {
     /// Whether the weights are `[inputs][outputs][taps in reverse]`, not `[outputs][inputs][taps]`.
     pub transposed: bool,
     pub algorithm: Algorithm,
+    /// An encoding of fewer bits than the engine's own.
+    pub narrow: Option<Encoding>,
 }
 
 impl Filters {
@@ -64,8 +65,18 @@ impl Filters {
         self.inputs.iter().sum::<usize>() * self.outputs * self.taps()
     }
 
+    /// How it is stored for an engine of this layout.
+    pub(super) fn layout(&self, usual: Layout) -> Layout {
+        match self.narrow {
+            // A register holds half as many 32-bit sums as it does fp16 ones.
+            Some(encoding) if usual.encoding == Encoding::F16 => Layout { encoding, panel: usual.panel / 2 },
+            Some(encoding) => Layout { encoding, ..usual },
+            None => usual,
+        }
+    }
+
     pub fn panels(&self, layout: Layout) -> usize {
-        padded(self.outputs).div_ceil(layout.panel)
+        padded(self.outputs).div_ceil(self.layout(layout).panel)
     }
 
     /// Matrix products for each panel: the kernel's taps, or a Winograd tile's positions.
@@ -79,7 +90,7 @@ impl Filters {
 
     /// Words that one panel of output channels packs to.
     pub fn panel_len(&self, layout: Layout) -> usize {
-        self.products() * layout.panel_len(self.depth())
+        self.products() * self.layout(layout).panel_len(self.depth())
     }
 
     pub fn packed_len(&self, layout: Layout) -> usize {
@@ -109,13 +120,12 @@ impl Filters {
         packed: &mut [f32],
         scratch: &mut [f32],
     ) {
-        let (panel_len, part) = (self.panel_len(layout), self.packing_scratch_len(1));
+        let (layout, panel_len, part) = (self.layout(layout), self.panel_len(layout), self.packing_scratch_len(1));
         assert!(weights.len() == self.count() && packed.len() == panels.len() * panel_len);
         assert!(scratch.len() >= pool.threads() * part && (self.algorithm == Algorithm::Direct || self.taps() == 9));
         let (packed, scratch) = (Disjoint::new(packed), Disjoint::new(scratch));
         // SAFETY: the lengths are checked, an engine's instructions exist, and a task is one panel.
-        dispatch!(engine, A => pool.run(panels.len(), &|task, thread| unsafe {
-            type V = <A as Arithmetic>::Vector;
+        dispatch_vector!(engine, V => pool.run(panels.len(), &|task, thread| unsafe {
             assert!(layout.panel.is_multiple_of(V::LANES));
             V::compile(#[inline(always)] || {
                 let (gathered, panel) = (scratch.at(thread * part), packed.at(task * panel_len));

@@ -1,6 +1,7 @@
 //! The matrix products under every convolution and attention.
 
 use super::arithmetic::{Arithmetic, LHS_WORDS};
+use super::buffer::LINE;
 use super::vector::Vector;
 
 const MOST_TILE_ROWS: usize = 8;
@@ -61,8 +62,8 @@ impl Product {
     ) {
         let lanes = A::Vector::LANES;
         let words = A::ENCODING.words(self.depth);
-        let column_scales = self.panel.add(words * A::LAYOUT.panel);
-        let mut rhs = self.panel;
+        let column_scales = self.panel.add(A::LAYOUT.values_len(self.depth));
+        let (mut rhs, group_len) = (self.panel, A::LAYOUT.values_len(LINE) * LHS_WORDS / A::ENCODING.words(LINE));
         let mut word = 0;
         while word < words {
             let accumulate = self.accumulate || word > 0;
@@ -76,9 +77,8 @@ impl Product {
                 macro_rules! steps {
                     ($($step:literal)*) => {$(
                         if $step < A::STEPS {
-                            let columns = [A::Vector::load(rhs), A::Vector::load(rhs.add(lanes))];
-                            rhs = rhs.add(2 * lanes);
-                            if ($step * lanes) % 16 == 0 {
+                            let columns = [A::load_rhs::<$step>(rhs, 0), A::load_rhs::<$step>(rhs, 1)];
+                            if ($step * lanes) % 16 == 0 && 2 * $step * lanes < group_len {
                                 A::Vector::prefetch(ahead.address);
                                 ahead.address = ahead.address.wrapping_add(ahead.stride);
                             }
@@ -91,6 +91,7 @@ impl Product {
                 }
                 steps!(0 1 2 3 4 5 6 7);
                 word += LHS_WORDS;
+                rhs = rhs.add(group_len);
             }
             macro_rules! store_rows {
                 ($($row:literal)*) => {$(
@@ -166,6 +167,9 @@ unsafe fn store<A: Arithmetic>(
     for part in 0..2 * A::WIDENS_TO {
         let column = part * A::Vector::LANES;
         let mut value = A::widen(sums[part / A::WIDENS_TO], part % A::WIDENS_TO);
+        if A::IS_OFFSET {
+            value = value - A::Vector::load(column_scales.add(A::LAYOUT.panel + column));
+        }
         if A::ENCODING.is_scaled() {
             value = value * (A::Vector::load(column_scales.add(column)) * A::Vector::splat(*row_scale));
         }

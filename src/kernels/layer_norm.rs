@@ -1,9 +1,8 @@
 //! Normalisation of each token over its channels, and its gradient. The affine map that follows it
 //! is applied by whatever reads it.
 
-use super::arithmetic::Arithmetic;
 use super::buffer::{Disjoint, padded};
-use super::engine::{Engine, dispatch};
+use super::engine::{Engine, dispatch_vector};
 use super::gradient::Target;
 use super::pool::Pool;
 use super::vector::Vector;
@@ -22,8 +21,7 @@ pub fn layer_norm(
     let (stride, out) = (padded(channels), Disjoint::new(target.values));
     let (tokens, share) = (values.len() / stride, 1.0 / channels as f32);
     // SAFETY: the lengths are checked, an engine's instructions exist, and a task has its own tokens.
-    dispatch!(engine, A => pool.run(tokens.div_ceil(TOKENS), &|task, _| unsafe {
-        type V = <A as Arithmetic>::Vector;
+    dispatch_vector!(engine, V => pool.run(tokens.div_ceil(TOKENS), &|task, _| unsafe {
         V::compile(#[inline(always)] || {
             for start in (task * TOKENS..tokens.min((task + 1) * TOKENS)).map(|token| token * stride) {
                 let (from, zero, ones) = (values.as_ptr().add(start), V::splat(0.0), [1.0; padded(1)]);

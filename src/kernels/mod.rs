@@ -24,6 +24,7 @@ pub mod gradient;
 mod heads;
 mod layer_norm;
 mod layout;
+mod narrow;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod norm;
@@ -49,7 +50,7 @@ pub use engine::{Engine, InstructionSet, level2_cache_bytes};
 pub use epilogue::Output;
 pub use filters::{Algorithm, Filters};
 pub use layer_norm::layer_norm;
-pub use layout::Layout;
+pub use layout::{Encoding, Layout};
 pub use norm::{group_norm_affine, measure, measured_len};
 pub use pointwise::{Activation, Part, Pointwise};
 pub use pool::Pool;

@@ -150,3 +150,50 @@ fn multiply_add_lane<const LANE: i32>(sums: float32x4_t, rhs: float32x4_t, lhs: 
     let [sums, rhs, lhs] = [vreinterpretq_f16_f32(sums), vreinterpretq_f16_f32(rhs), vreinterpretq_f16_f32(lhs)];
     vreinterpretq_f32_f16(vfmaq_laneq_f16::<LANE>(sums, rhs, lhs))
 }
+
+/// Dot products of four bytes, by lane.
+pub struct NeonBytes;
+
+impl Arithmetic for NeonBytes {
+    type Vector = Neon;
+    type Lhs = Neon;
+    const ENCODING: Encoding = Encoding::I8;
+
+    #[target_feature(enable = "dotprod")]
+    unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    unsafe fn load_lhs(row: *const f32) -> Neon {
+        Neon::load(row)
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate<const STEP: i32>(sums: Neon, lhs: Neon, rhs: Neon) -> Neon {
+        Neon(dot_lane::<STEP>(sums.0, rhs.0, lhs.0))
+    }
+
+    #[inline(always)]
+    unsafe fn widen(sums: Neon, _part: usize) -> Neon {
+        Neon(vcvtq_f32_s32(vreinterpretq_s32_f32(sums.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn store_encoded(values: Neon, to: *mut f32) {
+        let halves = vmovn_s32(vcvtnq_s32_f32(values.0));
+        vst1_lane_s32::<0>(to.cast(), vreinterpret_s32_s8(vmovn_s16(vcombine_s16(halves, halves))));
+    }
+}
+
+/// `sdot` has no stable intrinsic.
+#[inline]
+#[target_feature(enable = "dotprod")]
+unsafe fn dot_lane<const LANE: i32>(mut sums: float32x4_t, rhs: float32x4_t, lhs: float32x4_t) -> float32x4_t {
+    asm!(
+        "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[{3}]",
+        inout(vreg) sums, in(vreg) rhs, in(vreg) lhs, const LANE % 4,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    sums
+}

@@ -1,8 +1,7 @@
 //! Group normalisation, as statistics that a writer gathers and an affine map that a reader applies.
 
-use super::arithmetic::Arithmetic;
 use super::buffer::{Disjoint, padded};
-use super::engine::{Engine, dispatch};
+use super::engine::{Engine, dispatch_vector};
 use super::pool::Pool;
 use super::prologue::Source;
 use super::vector::Vector;
@@ -64,8 +63,7 @@ pub fn measure(engine: Engine, pool: &mut Pool, values: &[f32], channels: usize,
     assert_eq!(moments.len(), measured_len(pixels, channels));
     let moments = Disjoint::new(moments);
     // SAFETY: the engine's instructions exist, and each task writes its own block.
-    dispatch!(engine, A => pool.run(pixels.div_ceil(MEASURED_PIXELS), &|block, _| unsafe {
-        type V = <A as Arithmetic>::Vector;
+    dispatch_vector!(engine, V => pool.run(pixels.div_ceil(MEASURED_PIXELS), &|block, _| unsafe {
         V::compile(#[inline(always)] || {
             for channel in (0..stride).step_by(V::LANES) {
                 let mut running = Moments::<V>::new();

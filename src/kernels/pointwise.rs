@@ -4,9 +4,8 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use serde::{Deserialize, Serialize};
 
-use super::arithmetic::Arithmetic;
 use super::buffer::{Disjoint, padded};
-use super::engine::{Engine, dispatch};
+use super::engine::{Engine, dispatch_vector};
 use super::pool::Pool;
 use super::vector::Vector;
 
@@ -109,8 +108,7 @@ impl Pointwise {
         assert!(back.is_none_or(|(part, _)| out.len() == maps[part].len()));
         let (out, size) = (Disjoint::new(out), TASK_LEN.div_ceil(stride));
         // SAFETY: the lengths are checked, an engine's instructions exist, and a task has its own pixels.
-        dispatch!(engine, A => pool.run(pixels.div_ceil(size), &|task, _| unsafe {
-            type V = <A as Arithmetic>::Vector;
+        dispatch_vector!(engine, V => pool.run(pixels.div_ceil(size), &|task, _| unsafe {
             V::compile(#[inline(always)] || {
                 for pixel in task * size..pixels.min((task + 1) * size) {
                     let start = |part: usize| pixel * padded(self.parts[part].of) + self.parts[part].first;

@@ -1,8 +1,7 @@
 //! Writes out an [`Input`] that no convolution reads, optionally halved by averaging.
 
-use super::arithmetic::Arithmetic;
 use super::buffer::Disjoint;
-use super::engine::{Engine, dispatch};
+use super::engine::{Engine, dispatch_vector};
 use super::pool::Pool;
 use super::prologue::Input;
 use super::vector::Vector;
@@ -15,8 +14,7 @@ pub fn resample(engine: Engine, pool: &mut Pool, input: &Input, average: bool, o
     assert_eq!(out.len(), height * width * depth);
     let out = Disjoint::new(out);
     // SAFETY: the engine's instructions exist, the lengths are checked, and a task is one row.
-    dispatch!(engine, A => pool.run(height, &|y, _| unsafe {
-        type V = <A as Arithmetic>::Vector;
+    dispatch_vector!(engine, V => pool.run(height, &|y, _| unsafe {
         V::compile(#[inline(always)] || {
             for x in 0..width {
                 let to = out.at((y * width + x) * depth);

@@ -7,7 +7,6 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use super::layout::Encoding;
 use super::reference::{self, Map};
 use super::*;
 
@@ -38,8 +37,20 @@ fn poisoned(len: usize) -> Vec<f32> {
     vec![f32::NAN; len]
 }
 
+/// Each engine with each encoding of filters that it has.
+fn with_narrow(cache_bytes: usize) -> impl Iterator<Item = (Engine, Option<Encoding>)> {
+    engines(cache_bytes).flat_map(|engine| {
+        let twelve = (engine.layout().encoding == Encoding::I16).then_some(Some(Encoding::I12));
+        let eight = (engine.layout().encoding.is_scaled() && engine.instructions().has_byte_products())
+            .then_some(Some(Encoding::I8));
+        [None].into_iter().chain(twelve).chain(eight).map(move |narrow| (engine, narrow))
+    })
+}
+
 fn assert_close(engine: Engine, actual: &[f32], expected: &Map) {
     let tolerance = match engine.layout().encoding {
+        Encoding::I12 => 6e-3,
+        Encoding::I8 => 4e-2,
         Encoding::F32 => 2e-5,
         Encoding::I16 => 3e-3,
         Encoding::F16 => 3e-2,
@@ -178,7 +189,7 @@ proptest! {
     ) {
         let map = reading.expected();
         let size = [0, 1].map(|axis| (map.shape()[axis + 1] + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1);
-        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, algorithm };
+        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, algorithm };
         let conv = Conv { filters, stride, padding, size };
         let weights = random((outputs, map.dim().0, kernel[0], kernel[1]), reading.seed + 2);
         let bias = random((outputs, 1, 1), reading.seed + 3);
@@ -187,7 +198,8 @@ proptest! {
         let (bias, residual) = (stored(&bias), stored(&residual));
         let weights: Vec<f32> = weights.iter().map(|&weight| weight as f32).collect();
 
-        for engine in engines(cache_bytes) {
+        for (engine, narrow) in with_narrow(cache_bytes).filter(|&(_, narrow)| (narrow, algorithm) != (Some(Encoding::I8), Algorithm::Winograd4)) {
+            let conv = Conv { filters: Filters { narrow, ..conv.filters.clone() }, ..conv.clone() };
             let weights = packed(&conv.filters, engine, &weights);
             let run = |threads| reading.with_input(engine, &mut Pool::new(threads).unwrap(), |pool, input| {
                 let (mut values, mut moments) = (poisoned(residual.len()), poisoned(conv.moments_len(engine)));
@@ -196,9 +208,9 @@ proptest! {
                 conv.run(engine, pool, input, &weights, output, &mut poisoned(conv.scratch_len(engine, threads)));
                 (values, moments)
             });
-            let (values, moments) = run(1);
-            assert_close(engine, &values, &expected);
-            assert_close(engine, &normalised(engine, &values, &moments, outputs), &reference::group_norm(&expected, 1, EPSILON.into()));
+            let ((values, moments), narrowed) = (run(1), engine.with(conv.filters.layout(engine.layout())));
+            assert_close(narrowed, &values, &expected);
+            assert_close(narrowed, &normalised(engine, &values, &moments, outputs), &reference::group_norm(&expected, 1, EPSILON.into()));
             prop_assert!(run(threads) == (values, moments));
         }
     }
@@ -240,10 +252,16 @@ proptest! {
 }
 
 /// A linear layer with one output whose weights all equal one, on one token.
-fn sum_by_product(engine: Engine, values: &[f32]) -> f32 {
+fn sum_by_product((engine, narrow): (Engine, Option<Encoding>), values: &[f32]) -> f32 {
     let depth = values.len();
-    let filters =
-        Filters { inputs: vec![depth], outputs: 1, kernel: [1, 1], transposed: true, algorithm: Algorithm::Direct };
+    let filters = Filters {
+        inputs: vec![depth],
+        outputs: 1,
+        kernel: [1, 1],
+        transposed: true,
+        narrow,
+        algorithm: Algorithm::Direct,
+    };
     let conv = Conv { filters, stride: [1, 1], padding: [0, 0], size: [1, 1] };
     let (ones, zeros, mut out) = (vec![1.0; depth], vec![0.0; depth], poisoned(padded(1)));
     let sources = [Source { values, channels: depth, moments: &[] }];
@@ -256,7 +274,7 @@ fn sum_by_product(engine: Engine, values: &[f32]) -> f32 {
 
 #[test]
 fn parallel_operands_of_any_size_do_not_overflow() {
-    for engine in engines(1 << 20) {
+    for engine in with_narrow(1 << 20) {
         for value in [1e-9, 1.0, 1e12] {
             let sum = sum_by_product(engine, &[value; 4096]);
             assert!((sum / (4096.0 * value) - 1.0).abs() < 1e-2, "{engine:?}: {sum}");
@@ -268,7 +286,7 @@ fn parallel_operands_of_any_size_do_not_overflow() {
 fn a_nan_survives_every_encoding() {
     let mut values = [1.0; 32];
     values[19] = f32::NAN;
-    assert!(engines(1 << 20).all(|engine| sum_by_product(engine, &values).is_nan()));
+    assert!(with_narrow(1 << 20).all(|engine| sum_by_product(engine, &values).is_nan()));
 }
 
 #[test]
@@ -309,7 +327,7 @@ proptest! {
     ) {
         let map = reading.expected();
         let size = [0, 1].map(|axis| (map.shape()[axis + 1] + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1);
-        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, algorithm: Algorithm::Direct };
+        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, algorithm: Algorithm::Direct };
         let conv = Conv { filters, stride, padding, size };
         let gradients: Vec<Map> = (0..images as u32).map(|image| random((outputs, size[0], size[1]), reading.seed + 2 + image)).collect();
         let expected = reference::weight_gradient(&conv, &map, &gradients.iter().fold(&gradients[0] * 0.0, |sum, gradient| sum + gradient));

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::arithmetic::{Arithmetic, encode_measured_row};
+use super::arithmetic::{Arithmetic, encode_measured_row, measure, measured};
 use super::buffer::LINE;
 use super::conv::{Block, Blocking, Conv, Job, Method, even_part};
 use super::engine::Engine;
@@ -168,13 +168,13 @@ impl<const N: usize> Method for Winograd<N> {
                     let values = transform_input(values);
                     for index in 0..N {
                         values[index].store(to.add(index * to_stride + channel));
-                        squares[index] = values[index].mul_add(values[index], squares[index]);
+                        squares[index] = measure::<A>(squares[index], values[index]);
                     }
                 }
                 if A::ENCODING.is_scaled() {
                     let mut sums = [0.0; N];
                     for index in 0..N {
-                        sums[index] = squares[index].sum();
+                        sums[index] = measured::<A>([squares[index], A::Vector::splat(0.0)]);
                     }
                     for index in 0..N {
                         encode_measured_row::<A>(

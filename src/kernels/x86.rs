@@ -164,16 +164,17 @@ impl Vector for Avx512 {
     }
 }
 
-/// Defines an [`Arithmetic`] on pairs of `i16`, from the instruction that adds their products.
-macro_rules! integer_pairs {
-    ($name:ident on $vector:ident with $features:literal, |$sums:ident, $lhs:ident, $rhs:ident| $accumulate:expr) => {
+/// Defines an [`Arithmetic`] on integers, from the instruction that adds their products.
+macro_rules! integer_products {
+    ($name:ident: $encoding:ident by $store:ident on $vector:ident with $features:literal, |$sums:ident, $lhs:ident, $rhs:ident| $accumulate:expr) => {
         pub struct $name;
 
         impl Arithmetic for $name {
             type Vector = $vector;
             type Lhs = *const f32;
 
-            const ENCODING: Encoding = Encoding::I16;
+            const ENCODING: Encoding = Encoding::$encoding;
+            const IS_OFFSET: bool = matches!(Self::ENCODING, Encoding::I8);
 
             #[target_feature(enable = $features)]
             unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
@@ -187,8 +188,8 @@ macro_rules! integer_pairs {
 
             #[inline(always)]
             unsafe fn accumulate<const STEP: i32>(sums: $vector, lhs: *const f32, rhs: $vector) -> $vector {
-                let pair = $vector::splat(*lhs.add(STEP as usize));
-                let [$sums, $lhs, $rhs] = [sums.bits(), pair.bits(), rhs.bits()];
+                let word = $vector::splat(*lhs.add(STEP as usize));
+                let [$sums, $lhs, $rhs] = [sums.bits(), word.bits(), rhs.bits()];
                 $vector::from_bits($accumulate)
             }
 
@@ -199,27 +200,102 @@ macro_rules! integer_pairs {
 
             #[inline(always)]
             unsafe fn store_encoded(values: $vector, to: *mut f32) {
-                values.store_as_i16(to);
+                values.$store(to);
             }
         }
     };
 }
 
-integer_pairs!(Avx2Pairs on Avx2 with "avx2,fma", |sums, lhs, rhs| {
+integer_products!(Avx2Pairs: I16 by store_as_i16 on Avx2 with "avx2,fma", |sums, lhs, rhs| {
     _mm256_add_epi32(sums, _mm256_madd_epi16(lhs, rhs))
 });
-integer_pairs!(Avx2Vnni on Avx2 with "avx2,fma,avxvnni", |sums, lhs, rhs| {
+integer_products!(Avx2Vnni: I16 by store_as_i16 on Avx2 with "avx2,fma,avxvnni", |sums, lhs, rhs| {
     _mm256_dpwssds_avx_epi32(sums, lhs, rhs)
 });
-integer_pairs!(Avx512Pairs on Avx512 with "avx512f,avx512bw,avx512dq,avx512vl", |sums, lhs, rhs| {
+integer_products!(Avx512Pairs: I16 by store_as_i16 on Avx512 with "avx512f,avx512bw,avx512dq,avx512vl", |sums, lhs, rhs| {
     _mm512_add_epi32(sums, _mm512_madd_epi16(lhs, rhs))
 });
 // The sums cannot overflow. The saturating form is used because LLVM splits the other in two.
-integer_pairs!(Avx512Vnni on Avx512 with "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", |sums, lhs, rhs| {
+integer_products!(Avx512Vnni: I16 by store_as_i16 on Avx512 with "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", |sums, lhs, rhs| {
     _mm512_dpwssds_epi32(sums, lhs, rhs)
 });
+integer_products!(Avx2Bytes: I8 by store_as_offset_bytes on Avx2 with "avx2,fma,avxvnni", |sums, lhs, rhs| {
+    _mm256_dpbusd_avx_epi32(sums, lhs, rhs)
+});
+integer_products!(Avx512Bytes: I8 by store_as_offset_bytes on Avx512 with "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", |sums, lhs, rhs| {
+    _mm512_dpbusd_epi32(sums, lhs, rhs)
+});
+
+/// Pairs of `i16` with filters of 12 bits.
+pub struct Twelve<A>(A);
+
+impl<A: Arithmetic<Vector: Words>> Arithmetic for Twelve<A> {
+    type Vector = A::Vector;
+    type Lhs = A::Lhs;
+    const ENCODING: Encoding = Encoding::I12;
+
+    #[inline(always)]
+    unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
+        A::compile(work)
+    }
+
+    #[inline(always)]
+    unsafe fn load_lhs(row: *const f32) -> A::Lhs {
+        A::load_lhs(row)
+    }
+
+    #[inline(always)]
+    unsafe fn load_rhs<const STEP: i32>(group: *const f32, half: usize) -> A::Vector {
+        if STEP < 3 {
+            return A::load_rhs::<STEP>(group, half);
+        }
+        let (first, second) = (A::load_rhs::<0>(group, half), A::load_rhs::<1>(group, half));
+        first.shifted_add(second).shifted_add(A::load_rhs::<2>(group, half)).shifted_add(A::Vector::splat(0.0))
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate<const STEP: i32>(sums: A::Vector, lhs: A::Lhs, rhs: A::Vector) -> A::Vector {
+        A::accumulate::<STEP>(sums, lhs, rhs)
+    }
+
+    #[inline(always)]
+    unsafe fn widen(sums: A::Vector, part: usize) -> A::Vector {
+        A::widen(sums, part)
+    }
+
+    #[inline(always)]
+    unsafe fn store_encoded(values: A::Vector, to: *mut f32) {
+        A::store_encoded(values, to);
+    }
+}
+
+pub trait Words: Vector {
+    /// `(self << 4) + other`, in lanes of 16 bits.
+    unsafe fn shifted_add(self, other: Self) -> Self;
+}
+
+impl Words for Avx2 {
+    #[inline(always)]
+    unsafe fn shifted_add(self, other: Self) -> Self {
+        Self::from_bits(_mm256_add_epi16(_mm256_slli_epi16::<4>(self.bits()), other.bits()))
+    }
+}
+
+impl Words for Avx512 {
+    #[inline(always)]
+    unsafe fn shifted_add(self, other: Self) -> Self {
+        Self::from_bits(_mm512_add_epi16(_mm512_slli_epi16::<4>(self.bits()), other.bits()))
+    }
+}
 
 impl Avx2 {
+    #[inline(always)]
+    unsafe fn store_as_offset_bytes(self, to: *mut f32) {
+        let whole = _mm256_cvtps_epi32((self + Self::splat(128.0)).0);
+        let narrow = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256::<1>(whole));
+        _mm_storel_epi64(to.cast(), _mm_packus_epi16(narrow, narrow));
+    }
+
     #[inline(always)]
     unsafe fn bits(self) -> __m256i {
         _mm256_castps_si256(self.0)
@@ -244,6 +320,11 @@ impl Avx2 {
 }
 
 impl Avx512 {
+    #[inline(always)]
+    unsafe fn store_as_offset_bytes(self, to: *mut f32) {
+        _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32((self + Self::splat(128.0)).0)));
+    }
+
     #[inline(always)]
     unsafe fn bits(self) -> __m512i {
         _mm512_castps_si512(self.0)

@@ -216,7 +216,7 @@ impl Model {
             };
             report(0)?;
             let samples = executor.run(&mut guide, &mut generators, |step| report(step + 1)).map_err(|error| {
-                let remedy = if precision == Precision::Half {
+                let remedy = if precision != Precision::F32 {
                     "try --precision f32"
                 } else {
                     "check the model's weights and schedule"

@@ -14,6 +14,7 @@ mod runner;
 mod step;
 mod store;
 pub mod tape;
+mod target;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
@@ -23,12 +24,11 @@ use anyhow::{Result, bail, ensure};
 use self::machine::Machine;
 use self::program::Inputs;
 use self::runner::{Runner, floats};
+use self::target::Target;
 use super::{DeviceOptions, LayerCost, Network, Precision};
+use crate::Progress;
 use crate::bundle::Component;
 use crate::bundle::onnx::Signature;
-use crate::error::require;
-use crate::kernels::{Engine, InstructionSet, level2_cache_bytes};
-use crate::{InvalidRequest, Progress};
 
 pub use store::pack_into_bundle;
 
@@ -39,7 +39,7 @@ const RELEASE_EVERY: Duration = Duration::from_millis(25);
 pub struct CpuNetwork {
     runner: Runner,
     machine: Arc<Mutex<Machine>>,
-    engine: Engine,
+    target: Target,
     signature: Signature,
     /// The last two values of each shared input, whose results the machine still holds.
     remembered: Vec<[Vec<f32>; 2]>,
@@ -47,32 +47,9 @@ pub struct CpuNetwork {
     elapsed: Duration,
 }
 
-/// Whether `precision` means 16 bits with these instructions.
-fn is_half(instructions: InstructionSet, precision: Precision) -> Result<bool> {
-    let has_half = instructions.layout(true).is_some();
-    require!(
-        has_half || precision != Precision::Half,
-        "--precision half needs 16-bit arithmetic, which {instructions} lacks; use --precision f32"
-    );
-    Ok(has_half && precision != Precision::F32)
-}
-
 fn lock(machine: &Mutex<Machine>) -> MutexGuard<'_, Machine> {
     // A failed evaluation leaves nothing that the next one relies on.
     machine.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn engine(options: &DeviceOptions) -> Result<Engine> {
-    let instructions = options.instructions.unwrap_or_else(InstructionSet::best);
-    let lacks = || format!("--instructions is {instructions}, which this CPU lacks; `fewstep info` lists what it has");
-    let engine = Engine::new(instructions, is_half(instructions, options.precision)?, level2_cache_bytes());
-    Ok(engine.ok_or_else(|| InvalidRequest(lacks()))?)
-}
-
-impl Precision {
-    fn of(engine: Engine) -> Self {
-        if engine.layout().encoding.is_scaled() { Self::Half } else { Self::F32 }
-    }
 }
 
 /// The value that a network's last convolution reads, before any norm, and its channels.
@@ -95,14 +72,14 @@ impl CpuNetwork {
         options: &DeviceOptions,
         progress: &Progress,
     ) -> Result<Self> {
-        let (engine, threads) = (engine(options)?, options.thread_count());
+        let ((target, engine), threads) = (Target::here(options)?, options.thread_count());
         let (mut program, graph) = store::program(network, signature)?;
-        let weights = store::packed_weights(network, &mut program, (engine.layout(), threads), progress)?;
+        let weights = store::packed_weights(network, &mut program, (target, threads), progress)?;
         let machine = Arc::new(Mutex::new(Machine::new(program, engine, options, weights)?));
         Ok(Self {
             runner: Runner::new(graph, network, signature, Some(&machine))?,
             machine,
-            engine,
+            target,
             signature: signature.clone(),
             remembered: vec![Default::default(); signature.inputs.len()],
             evaluations: 0,
@@ -171,11 +148,11 @@ impl Network for CpuNetwork {
     }
 
     fn precision(&self) -> Precision {
-        Precision::of(self.engine)
+        self.target.precision
     }
 
     fn device(&self) -> String {
-        self.engine.instructions().to_string()
+        self.target.instructions.to_string()
     }
 
     fn take_costs(&mut self) -> Vec<LayerCost> {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 
 use super::program::{Constant, Form, Program, Weight};
+use super::target::Target;
 use crate::bundle::{Component, cache, files};
 use crate::kernels::{Engine, Layout, Pool, padded};
 use crate::{Progress, Stage};
@@ -24,9 +25,10 @@ pub struct Pack<'a> {
 }
 
 impl<'a> Pack<'a> {
-    /// Tells each of the program's weights where it will lie.
-    pub fn lay_out(program: &'a mut Program, network: &Component, layout: Layout) -> Result<Self> {
-        let (mut weights, mut words) = (program.weights(), 0);
+    /// Fits the program to the target, and tells each of its weights where it will lie.
+    pub fn lay_out(program: &'a mut Program, network: &Component, target: Target) -> Result<Self> {
+        target.specialise(program)?;
+        let (layout, mut weights, mut words) = (target.layout()?, program.weights(), 0);
         for weight in &mut weights {
             let len = weight.form.packed_len(layout);
             weight.words = words..words + len;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::operand::Operand;
-use crate::kernels::{Algorithm, Attention, Conv, Filters, Input, Layout, Pointwise, Source, padded};
+use crate::kernels::{Algorithm, Attention, Conv, Encoding, Filters, Input, Layout, Pointwise, Source, padded};
 
 /// The operator that stands for a [`Segment`] in the graph that tract gets.
 pub const SEGMENT_OPERATOR: &str = "FewstepSegment";
@@ -247,7 +247,8 @@ impl Op {
                     Algorithm::Winograd4 => "winograd F(4)".into(),
                 };
                 let inputs: usize = filters.inputs.iter().sum();
-                (format!("{method} {inputs}>{} at {height}x{width}", filters.outputs), op.conv.operations())
+                let bytes = if filters.narrow == Some(Encoding::I8) { ", int8" } else { "" };
+                (format!("{method} {inputs}>{} at {height}x{width}{bytes}", filters.outputs), op.conv.operations())
             }
         }
     }

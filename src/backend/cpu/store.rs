@@ -7,14 +7,15 @@ use memmap2::{Mmap, MmapMut};
 use prost::Message;
 use tract_onnx::pb::ModelProto;
 
+use super::fuse;
 use super::pack::{Pack, PackedWeights};
 use super::program::Program;
-use super::{fuse, is_half};
+use super::target::Target;
 use crate::Progress;
 use crate::backend::{DeviceOptions, Precision};
 use crate::bundle::onnx::Signature;
 use crate::bundle::{Component, PACKED, cache, files};
-use crate::kernels::{InstructionSet, Layout};
+use crate::kernels::InstructionSet;
 
 /// Raise this when the same graph compiles to another program.
 const COMPILER_REVISION: u8 = 2;
@@ -62,10 +63,10 @@ pub fn program(network: &Component, signature: &Signature) -> Result<(Program, M
 pub fn packed_weights(
     network: &Component,
     program: &mut Program,
-    (layout, threads): (Layout, usize),
+    (target, threads): (Target, usize),
     progress: &Progress,
 ) -> Result<PackedWeights> {
-    let pack = Pack::lay_out(program, network, layout)?;
+    let pack = Pack::lay_out(program, network, target)?;
     let found = || find(network, &pack.file_name(), |file| pack.accept(file));
     let cached = || -> Result<PackedWeights> {
         let folder = cache_folder()?;
@@ -92,12 +93,11 @@ pub fn pack_into_bundle(
     (instructions, precision): (InstructionSet, Precision),
     progress: &Progress,
 ) -> Result<()> {
-    let layout =
-        instructions.layout(is_half(instructions, precision)?).context("these instructions lack this precision")?;
+    let target = Target::new(instructions, precision)?;
     let (folder, threads) = (network.folder.join(PACKED), DeviceOptions::default().thread_count());
     let mut compiled = fuse::compile(network.graph()?, signature)?;
     std::fs::create_dir_all(&folder).with_context(|| files::cannot_write(&folder))?;
     write_program(&folder.join(program_name(network, signature)?), &compiled)?;
-    let pack = Pack::lay_out(&mut compiled.0, network, layout)?;
+    let pack = Pack::lay_out(&mut compiled.0, network, target)?;
     files::write_whole(&folder.join(pack.file_name()), |file| pack.write(network, threads, file, progress))
 }

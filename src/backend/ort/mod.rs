@@ -69,6 +69,7 @@ pub fn pack_tensorrt(
     progress: &Progress,
 ) -> Result<()> {
     let options = DeviceOptions { backend: Backend::Tensorrt, precision, ..Default::default() };
+    options.check()?;
     let place = |name: &str| EngineFolder::within(&network.folder.join(PACKED), name);
     OrtNetwork::start(network, signature, count, &options, progress, place).map(drop)
 }

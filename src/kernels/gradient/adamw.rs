@@ -2,9 +2,9 @@
 
 use std::slice::from_raw_parts_mut;
 
-use crate::kernels::arithmetic::Arithmetic;
 use crate::kernels::buffer::{Disjoint, LINE};
-use crate::kernels::engine::dispatch;
+use crate::kernels::engine::dispatch_vector;
+use crate::kernels::vector::Vector;
 use crate::kernels::{Engine, Pool};
 
 const TASK_LEN: usize = 1 << 14;
@@ -37,11 +37,11 @@ impl AdamW {
         let (rate, root_scale) = (self.learning_rate / first_bias, 1.0 / second_bias.sqrt());
         let kept = 1.0 - self.learning_rate * self.weight_decay;
         // SAFETY: the lengths are checked, an engine's instructions exist, and tasks do not overlap.
-        dispatch!(engine, A => pool.run(gradient.len().div_ceil(TASK_LEN), &|task, _| unsafe {
+        dispatch_vector!(engine, V => pool.run(gradient.len().div_ceil(TASK_LEN), &|task, _| unsafe {
             let gradient = &gradient[task * TASK_LEN..gradient.len().min((task + 1) * TASK_LEN)];
             let [weights, first, second, average] =
                 moving.map(|values| from_raw_parts_mut(values.at(task * TASK_LEN), gradient.len()));
-            <A as Arithmetic>::compile(#[inline(always)] move || {
+            V::compile(#[inline(always)] move || {
                 let state = weights.iter_mut().zip(first).zip(second).zip(average);
                 for ((((weight, first), second), average), gradient) in state.zip(gradient) {
                     let gradient = gradient * self.gradient_scale;
@@ -59,8 +59,8 @@ pub fn sum_of_squares((engine, pool): (Engine, &mut Pool), values: &[f32]) -> f6
     let (len, mut sums) = (values.len().div_ceil(TASKS).max(TASK_LEN), [0.0; TASKS]);
     let out = Disjoint::new(&mut sums);
     // SAFETY: an engine's instructions exist, and each task writes its own sum.
-    dispatch!(engine, A => pool.run(values.len().div_ceil(len), &|task, _| unsafe {
-        *out.at(task) = <A as Arithmetic>::compile(#[inline(always)] || {
+    dispatch_vector!(engine, V => pool.run(values.len().div_ceil(len), &|task, _| unsafe {
+        *out.at(task) = V::compile(#[inline(always)] || {
             let (lines, rest) = values[task * len..values.len().min((task + 1) * len)].as_chunks::<{ 2 * LINE }>();
             let mut squares = [0.0; 2 * LINE];
             for line in lines {

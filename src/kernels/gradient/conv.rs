@@ -15,6 +15,7 @@ impl Conv {
                 outputs: inputs.iter().sum(),
                 kernel,
                 transposed: !transposed,
+                narrow: None,
                 algorithm: Algorithm::choose(kernel, [1, 1], input_size, self.filters.count()),
             },
             stride: [1, 1],

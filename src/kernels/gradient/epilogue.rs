@@ -1,9 +1,8 @@
 //! Back through a convolution's gain, residual and bias.
 
 use super::{Target, blocks, fold_blocks};
-use crate::kernels::arithmetic::Arithmetic;
 use crate::kernels::buffer::Disjoint;
-use crate::kernels::engine::dispatch;
+use crate::kernels::engine::dispatch_vector;
 use crate::kernels::vector::Vector;
 use crate::kernels::{Engine, Pool, padded};
 
@@ -24,8 +23,7 @@ pub fn output_gradient<'a>(
     let (gradient, sums) = (Disjoint::new(gradient), Disjoint::new(scratch));
     let residual = residual.map(|residual| (Disjoint::new(residual.values), residual.accumulate));
     // SAFETY: the lengths are checked, an engine's instructions exist, and a task is one block.
-    dispatch!(engine, A => pool.run(count, &|block, _| unsafe {
-        type V = <A as Arithmetic>::Vector;
+    dispatch_vector!(engine, V => pool.run(count, &|block, _| unsafe {
         V::compile(#[inline(always)] || {
             for pixel in block * size..pixels.min((block + 1) * size) {
                 for channel in (0..stride).step_by(V::LANES) {

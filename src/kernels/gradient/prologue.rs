@@ -2,9 +2,8 @@
 //! stored, so they are computed again from the sources.
 
 use super::{BLOCKS, Target, blocks, fold_blocks};
-use crate::kernels::arithmetic::Arithmetic;
 use crate::kernels::buffer::Disjoint;
-use crate::kernels::engine::dispatch;
+use crate::kernels::engine::dispatch_vector;
 use crate::kernels::norm::spans;
 use crate::kernels::vector::Vector;
 use crate::kernels::{Engine, Input, Pool, Source, padded};
@@ -49,8 +48,7 @@ impl<'a> InputGradient<'a> {
         let (out, totals) = (Disjoint::new(values), Disjoint::new(sums));
         let (side, share) = (1 + usize::from(input.upsample), if average { 0.25 } else { 1.0 });
         // SAFETY: the lengths are checked, an engine's instructions exist, and a task is one block.
-        dispatch!(engine, A => pool.run(count, &|block, _| unsafe {
-            type V = <A as Arithmetic>::Vector;
+        dispatch_vector!(engine, V => pool.run(count, &|block, _| unsafe {
             V::compile(#[inline(always)] || {
                 let totals = totals.at(block * 2 * depth);
                 for pixel in block * size..(height * width).min((block + 1) * size) {
@@ -119,8 +117,7 @@ impl<'a> InputGradient<'a> {
         let (pixels, out) = (values.len() / stride, Disjoint::new(target.values));
         let (size, count) = blocks(pixels);
         // SAFETY: the lengths are checked, an engine's instructions exist, and a task is one block.
-        dispatch!(engine, A => pool.run(count, &|block, _| unsafe {
-            type V = <A as Arithmetic>::Vector;
+        dispatch_vector!(engine, V => pool.run(count, &|block, _| unsafe {
             V::compile(#[inline(always)] || {
                 for pixel in block * size..pixels.min((block + 1) * size) {
                     for at in (0..stride).step_by(V::LANES) {

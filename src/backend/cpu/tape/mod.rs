@@ -18,13 +18,15 @@ use tract_onnx::prelude::{TValue, TVec};
 use self::crew::Crew;
 use self::schedule::{Action, Job, Schedule};
 use super::arena::{self, Others, Place};
+use super::fuse;
 use super::program::{Constant, Form, MapId, Op, Program, Weight};
 use super::runner::{Runner, floats};
 use super::step::Memory;
-use super::{engine, fuse};
+use super::target::Target;
 use crate::backend::{DeviceOptions, Precision};
 use crate::bundle::onnx::{self, Signature};
 use crate::bundle::{Component, Weights};
+use crate::error::require;
 
 use crate::kernels::{AlignedBuffer, Engine, Pool};
 
@@ -73,6 +75,7 @@ pub struct Tape {
     flows: Vec<bool>,
     trained: BTreeMap<String, usize>,
     keeps: bool,
+    precision: Precision,
     schedule: Schedule,
     crew: Crew,
     arena: AlignedBuffer,
@@ -92,7 +95,8 @@ pub struct Tape {
 
 impl Tape {
     pub fn new(network: &Component, signature: &Signature, options: &DeviceOptions, wanted: &Wanted) -> Result<Self> {
-        let (engine, threads) = (engine(options)?, options.thread_count());
+        require!(options.precision != Precision::Int8, "--precision int8 has no gradients; use half or f32");
+        let ((target, engine), threads) = (Target::here(options)?, options.thread_count());
         let (mut program, mut graph) = fuse::compile(network.graph()?, signature)?;
         let outputs = border::cut(&program, &mut graph, signature).context("cannot differentiate this network")?;
         let mut vectors_len = 0;
@@ -133,6 +137,7 @@ impl Tape {
             flows,
             trained,
             keeps: wanted.keeps,
+            precision: target.precision,
             schedule,
             places,
             count: 0,
@@ -149,7 +154,7 @@ impl Tape {
     }
 
     pub fn precision(&self) -> Precision {
-        Precision::of(self.crew.all.workspace.engine)
+        self.precision
     }
 
     /// The names and lengths of the tensors that get gradients.

@@ -1,0 +1,79 @@
+//! An instruction set at a precision, and how each layer is computed with it.
+
+use anyhow::{Context, Result};
+
+use super::program::{ConvOp, Form, Op, Program};
+use crate::InvalidRequest;
+use crate::backend::{DeviceOptions, Precision};
+use crate::error::require;
+use crate::kernels::{Algorithm, Encoding, Engine, InstructionSet, Layout, level2_cache_bytes};
+
+/// A layer whose weights each serve at most this many rows waits for memory, not for arithmetic.
+const MEMORY_BOUND_ROWS: usize = 24;
+/// With this many 4x4 tiles, F(4) in 16 bits is as fast as F(2) in 8, and far more exact.
+const WIDE_TILES: usize = 48;
+
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub instructions: InstructionSet,
+    /// Never `Auto`.
+    pub precision: Precision,
+}
+
+impl Target {
+    pub fn new(instructions: InstructionSet, wanted: Precision) -> Result<Self> {
+        let has_half = instructions.layout(true).is_some();
+        require!(
+            has_half || wanted != Precision::Half,
+            "--precision half needs 16-bit arithmetic, which {instructions} lacks; use --precision f32"
+        );
+        require!(
+            instructions.has_byte_products() || wanted != Precision::Int8,
+            "--precision int8 needs VNNI or Arm's dot products, which {instructions} lacks; use --precision auto"
+        );
+        let fastest = if has_half { Precision::Half } else { Precision::F32 };
+        Ok(Self { instructions, precision: if wanted == Precision::Auto { fastest } else { wanted } })
+    }
+
+    /// The target that the options choose on this CPU, and its engine.
+    pub fn here(options: &DeviceOptions) -> Result<(Self, Engine)> {
+        let instructions = options.instructions.unwrap_or_else(InstructionSet::best);
+        let target = Self::new(instructions, options.precision)?;
+        let lacks =
+            || format!("--instructions is {instructions}, which this CPU lacks; `fewstep info` lists what it has");
+        let engine = Engine::new(instructions, target.precision != Precision::F32, level2_cache_bytes());
+        Ok((target, engine.ok_or_else(|| InvalidRequest(lacks()))?))
+    }
+
+    pub fn layout(self) -> Result<Layout> {
+        self.instructions.layout(self.precision != Precision::F32).context("these instructions lack this precision")
+    }
+
+    /// Narrows the weights of the layers that gain by it.
+    pub fn specialise(self, program: &mut Program) -> Result<()> {
+        let (encoding, mut is_bounded) = (self.layout()?.encoding, vec![false; program.maps.len()]);
+        for step in &mut program.steps {
+            is_bounded[step.output] = matches!(step.op, Op::Attention { .. } | Op::LayerNorm { .. });
+            let varies = step.varies();
+            let Op::Conv(op) = &mut step.op else { continue };
+            // One scale cannot serve the residual stream, whose channels differ in range by orders of magnitude.
+            let is_even = op.reading.norm.is_some() || op.reading.sources.iter().all(|&map| is_bounded[map]);
+            if self.precision == Precision::Int8 && varies && is_even && takes_bytes(op) {
+                op.conv.filters.narrow = Some(Encoding::I8);
+                if op.conv.filters.algorithm == Algorithm::Winograd4 {
+                    op.conv.filters.algorithm = Algorithm::Winograd2;
+                }
+            } else if encoding == Encoding::I16 && op.conv.rows() <= MEMORY_BOUND_ROWS {
+                op.conv.filters.narrow = Some(Encoding::I12);
+            }
+            op.weights.form = Form::Filters(op.conv.filters.clone());
+        }
+        Ok(())
+    }
+}
+
+/// A layer with few outputs is a network's last, and its errors go straight into the image.
+fn takes_bytes(op: &ConvOp) -> bool {
+    let filters = &op.conv.filters;
+    filters.outputs > 16 && (filters.algorithm != Algorithm::Winograd4 || op.conv.rows() < WIDE_TILES)
+}
