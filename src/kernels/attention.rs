@@ -1,13 +1,13 @@
 //! Multi-head attention with a running softmax (Dao et al. 2022), so no score matrix is built.
 
-use std::slice::from_raw_parts_mut;
+use std::f32::consts::LOG2_E;
 
 use serde::{Deserialize, Serialize};
 
 use super::arithmetic::Arithmetic;
-use super::buffer::{Disjoint, padded};
+use super::buffer::Disjoint;
 use super::engine::{Engine, dispatch};
-use super::heads::{CHUNK, Heads, ROWS, SCORE_STRIDE};
+use super::heads::{CHUNK, Columns, Heads, WIDEST};
 use super::pool::Pool;
 use super::vector::Vector;
 
@@ -24,7 +24,7 @@ pub struct Attention {
 impl Attention {
     pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
         let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        heads.packed_len(self.keys) + threads * heads.rows_len()
+        heads.packed_len(self.keys) + threads * heads.columns_len()
     }
 
     pub fn operations(&self) -> usize {
@@ -43,70 +43,75 @@ impl Attention {
         assert!(query.len() == self.queries * heads.stride && out.len() == query.len());
         assert!(key.len() == self.keys * heads.stride && scratch.len() >= self.scratch_len(engine, pool.threads()));
         let (words, private) = scratch.split_at_mut(heads.packed_len(self.keys));
-        let (private, out, blocks) = (Disjoint::new(private), Disjoint::new(out), self.queries.div_ceil(ROWS));
+        let (private, out, blocks) =
+            (Disjoint::new(private), Disjoint::new(out), self.queries.div_ceil(engine.layout().panel));
         // SAFETY: the lengths are checked, an engine's instructions exist, and each task writes its
         // own queries of one head.
         dispatch!(engine, A => unsafe {
-            type V = <A as Arithmetic>::Vector;
             let packed = heads.pack::<A>(pool, (key, Some(value)), words, private);
             pool.run(self.heads * blocks, &|task, thread| A::compile(#[inline(always)] || {
-                let (head, first) = (task / blocks, task % blocks * ROWS);
-                let rows = heads.rows::<A>(query, head, first, private.at(thread * heads.rows_len()));
-                let mut softmax = [RunningSoftmax::EMPTY; ROWS];
+                let place @ [_, head] = [task % blocks * A::LAYOUT.panel, task / blocks];
+                let queries = heads.columns::<A>(query, place, private.at(thread * heads.columns_len()));
+                let mut softmax = RunningSoftmax::new(heads, self.scale);
                 for chunk in 0..self.keys.div_ceil(CHUNK) {
-                    let count = packed.score::<A>([head, chunk], rows);
-                    for row in 0..rows.count {
-                        let scores = rows.scores.add(row * SCORE_STRIDE);
-                        let fade = softmax[row].absorb::<V>(scores, count, self.scale * std::f32::consts::LOG2_E);
-                        if chunk > 0 {
-                            heads.scale_sums::<V>(rows, row, fade);
-                        }
-                    }
-                    packed.mix::<A>([head, chunk], rows);
+                    softmax.absorb::<A>(queries, packed.score::<A>([head, chunk], queries), chunk);
+                    packed.mix::<A>([head, chunk], queries);
                 }
-                for row in 0..rows.count {
-                    heads.write((rows, row), 1.0 / softmax[row].total, out, [first + row, head]);
-                }
+                heads.write::<A>(queries, softmax.totals.map(f32::recip), out, place);
             }));
         });
     }
 }
 
-/// One query's softmax over the keys seen so far.
-#[derive(Clone, Copy)]
+/// Each column's softmax over the keys seen so far.
 pub(super) struct RunningSoftmax {
-    pub peak: f32,
-    pub total: f32,
+    heads: Heads,
+    /// What turns a score into a power of 2. It is positive.
+    pub factor: f32,
+    /// The largest powers.
+    pub peaks: [f32; WIDEST],
+    pub totals: [f32; WIDEST],
 }
 
 impl RunningSoftmax {
-    pub const EMPTY: Self = Self { peak: f32::MIN, total: 0.0 };
-
-    /// 2 to this power. Weights below 2^-40 are lost in the sum anyway, and would make slow subnormal products.
     #[inline(always)]
-    pub fn weight<V: Vector>(power: V) -> V {
-        power.constant(0.0).max(power.exp2() - power.constant(1e-12))
+    pub fn new(heads: Heads, scale: f32) -> Self {
+        Self { heads, factor: scale * LOG2_E, peaks: [f32::MIN; WIDEST], totals: [0.0; WIDEST] }
     }
 
-    /// Turns `count` scores into weights `2^(scale · (score - peak))`, padded with zeros, and
-    /// returns the factor by which earlier weights shrink. `scale` is positive.
+    /// 2 to a power of at most 0, as exactly as the arithmetic can use it. Smaller weights than 2^-40
+    /// would change no sum, and would make slow subnormal products.
     #[inline(always)]
-    pub unsafe fn absorb<V: Vector>(&mut self, scores: *mut f32, count: usize, scale: f32) -> f32 {
-        let len = padded(count);
-        from_raw_parts_mut(scores, len)[count..].fill(f32::MIN);
-        let mut peaks = V::splat(self.peak);
-        for at in (0..len).step_by(V::LANES) {
-            peaks = peaks.max(V::load(scores.add(at)));
+    pub fn weight<A: Arithmetic>(power: A::Vector) -> A::Vector {
+        power.constant(-40.0).max(power).exp2_within_range(A::ENCODING.is_scaled())
+    }
+
+    /// Turns the `count` scores of a chunk into weights below the peak, and shrinks the sums as the peak rises.
+    #[inline(always)]
+    pub unsafe fn absorb<A: Arithmetic>(&mut self, columns: Columns, count: usize, chunk: usize) {
+        let (lanes, width) = (A::Vector::LANES, A::LAYOUT.panel);
+        for column in (0..width).step_by(lanes) {
+            let (peaks, totals) = (self.peaks.as_mut_ptr().add(column), self.totals.as_mut_ptr().add(column));
+            let score = |token: usize| columns.scores.add(token * width + column);
+            let mut largest = [A::Vector::load(score(0)); 4];
+            for token in 1..count {
+                largest = [largest[1], largest[2], largest[3], largest[0].max(A::Vector::load(score(token)))];
+            }
+            let (largest, before) =
+                (largest[0].max(largest[1]).max(largest[2].max(largest[3])), A::Vector::load(peaks));
+            let peak = before.max(largest * A::Vector::splat(self.factor));
+            let (fade, below) = ((before - peak).exp2(), A::Vector::splat(0.0) - peak);
+            let mut total = A::Vector::load(totals) * fade;
+            for token in 0..count {
+                let weight = Self::weight::<A>(A::Vector::load(score(token)).scaled_add(self.factor, below));
+                weight.store(score(token));
+                total = total + weight;
+            }
+            peak.store(peaks);
+            total.store(totals);
+            if chunk > 0 {
+                self.heads.scale_sums::<A>(columns, column, fade);
+            }
         }
-        let peak = peaks.largest();
-        let mut totals = V::splat(0.0);
-        for at in (0..len).step_by(V::LANES) {
-            let weights = Self::weight((V::load(scores.add(at)) - V::splat(peak)) * V::splat(scale));
-            weights.store(scores.add(at));
-            totals = totals + weights;
-        }
-        let fade = V::splat((self.peak - peak) * scale).exp2().largest();
-        *self = Self { peak, total: self.total * fade + totals.sum() };
-        fade
     }
 }

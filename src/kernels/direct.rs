@@ -89,6 +89,7 @@ impl Method for Direct {
                 out: sums,
                 out_stride: panel_width,
                 accumulate: tap > 0,
+                prefetches: true,
             };
             product.run::<A>(
                 #[inline(always)]

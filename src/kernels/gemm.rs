@@ -10,17 +10,17 @@ const MOST_TILE_ROWS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Product {
     pub rows: usize,
-    /// Values in each row, a multiple of a line.
+    /// Values in each row, which fill a multiple of [`LHS_WORDS`].
     pub depth: usize,
     pub panel: *const f32,
     pub out: *mut f32,
     pub out_stride: usize,
     pub accumulate: bool,
+    /// Whether to fetch the panel that follows this one in memory meanwhile.
+    pub prefetches: bool,
 }
 
 impl Product {
-    /// Computes the product, and meanwhile prefetches the panel that follows this one in memory.
-    ///
     /// # Safety
     /// `lhs(row)` is an encoded row of `depth` values, `panel` is in `A::LAYOUT`, and each of
     /// `out`'s rows has room for a panel's width.
@@ -78,7 +78,7 @@ impl Product {
                     ($($step:literal)*) => {$(
                         if $step < A::STEPS {
                             let columns = [A::load_rhs::<$step>(rhs, 0), A::load_rhs::<$step>(rhs, 1)];
-                            if ($step * lanes) % 16 == 0 && 2 * $step * lanes < group_len {
+                            if self.prefetches && ($step * lanes) % 16 == 0 && 2 * $step * lanes < group_len {
                                 A::Vector::prefetch(ahead.address);
                                 ahead.address = ahead.address.wrapping_add(ahead.stride);
                             }

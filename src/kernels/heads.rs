@@ -1,23 +1,21 @@
 //! The pieces of attention that its forward and backward passes share.
 //!
-//! The tokens on one side are packed in chunks. A task takes a block of the other side's tokens, in
-//! one head, as rows, and goes through the chunks.
+//! A task takes a panel of one side's tokens, in one head, as columns, and goes through the other
+//! side's tokens, which are packed as rows, a chunk at a time. So a softmax runs down the lanes of a
+//! vector, and a head of any size wastes no columns.
 
-use std::slice::from_raw_parts_mut;
-
-use super::arithmetic::{Arithmetic, encode_row};
+use super::arithmetic::{Arithmetic, LHS_WORDS, encode_row};
 use super::buffer::{Disjoint, LINE, padded};
-use super::columns::{encode_columns, gather_rows};
+use super::columns::{encode_columns, gather_rows, scatter_rows};
 use super::gemm::Product;
 use super::layout::Layout;
 use super::pool::Pool;
 use super::vector::Vector;
 
-/// Rows in one task.
-pub const ROWS: usize = 32;
-/// Tokens whose scores are held at once; a multiple of every panel width.
-pub const CHUNK: usize = 256;
-pub const SCORE_STRIDE: usize = CHUNK + LINE;
+/// Tokens whose scores are held at once, in the first-level cache.
+pub const CHUNK: usize = 128;
+/// The widest panel.
+pub const WIDEST: usize = 32;
 
 /// How a map's channels fall into heads, and the lengths that follow in a layout.
 #[derive(Clone, Copy)]
@@ -25,14 +23,11 @@ pub struct Heads {
     pub count: usize,
     pub size: usize,
     pub stride: usize,
-    /// The head size, padded as a depth.
-    depth: usize,
-    /// The head size, padded to whole panels.
-    pub width: usize,
     layout: Layout,
 }
 
-/// Maps packed for both of attention's products: the one that scores their tokens, and the one that mixes them.
+/// Maps packed for both of attention's products: a row for each token, to score it, and a row for
+/// each channel, to mix them.
 #[derive(Clone, Copy)]
 pub struct Packed {
     heads: Heads,
@@ -40,45 +35,56 @@ pub struct Packed {
     words: Disjoint,
 }
 
-/// A block of rows and what a task keeps for them.
+/// A panel of tokens and what a task keeps for them.
 #[derive(Clone, Copy)]
-pub struct Rows {
+pub struct Columns {
     pub count: usize,
-    /// `[row][SCORE_STRIDE]`.
+    /// `[token of a chunk][column]`.
     pub scores: *mut f32,
-    /// `[row][width]`.
-    pub sums: *mut f32,
+    /// `[channel][column]`.
+    sums: *mut f32,
     encoded: *mut f32,
     weights: *mut f32,
+    temporary: *mut f32,
+}
+
+/// `len` as the depth of a product.
+#[inline(always)]
+const fn depth(len: usize) -> usize {
+    len.next_multiple_of(2 * LHS_WORDS)
 }
 
 impl Heads {
     pub fn new(count: usize, size: usize, layout: Layout) -> Self {
-        let width = padded(size.next_multiple_of(layout.panel));
-        Self { count, size, stride: padded(count * size), depth: padded(size), width, layout }
+        Self { count, size, stride: padded(count * size), layout }
     }
 
-    /// Words of one chunk's scoring panels, and of all its panels.
-    fn chunk_lens(self, tokens: usize) -> [usize; 2] {
-        let (layout, tokens) = (self.layout, CHUNK.min(padded(tokens)));
-        let scoring = tokens.div_ceil(layout.panel) * layout.panel_len(self.depth);
-        [scoring, padded(scoring + self.size.div_ceil(layout.panel) * layout.panel_len(tokens))]
+    /// Words of a packed row of `len` values. Rows lie close, so that a head's stay in the cache.
+    #[inline(always)]
+    fn row_len(self, len: usize) -> usize {
+        self.layout.encoding.words(depth(len)) + LHS_WORDS
+    }
+
+    /// Words of one chunk's scoring rows, and of all its rows.
+    #[inline(always)]
+    fn chunk_lens(self) -> [usize; 2] {
+        let scoring = CHUNK * self.row_len(self.size);
+        [scoring, padded(scoring + self.size * self.row_len(CHUNK))]
     }
 
     pub fn packed_len(self, tokens: usize) -> usize {
-        self.count * tokens.div_ceil(CHUNK) * self.chunk_lens(tokens)[1]
+        self.count * tokens.div_ceil(CHUNK) * self.chunk_lens()[1]
     }
 
-    /// Words of scratch for one [`Rows`], which is also enough to pack with.
-    pub fn rows_len(self) -> usize {
-        let encoding = self.layout.encoding;
-        ROWS * (SCORE_STRIDE + self.width + encoding.row_stride(self.depth) + encoding.row_stride(CHUNK))
+    /// Words of scratch for one [`Columns`], which is also enough to pack with.
+    pub fn columns_len(self) -> usize {
+        3 * (CHUNK + padded(self.size) + 1) * WIDEST
     }
 
     /// Packs `scored` and `mixed`, which have equally many tokens, into `words`.
     ///
     /// # Safety
-    /// `private` has `rows_len` words for each thread, and the CPU has `A`'s instructions.
+    /// `private` has `columns_len` words for each thread, and the CPU has `A`'s instructions.
     pub unsafe fn pack<A: Arithmetic>(
         self,
         pool: &mut Pool,
@@ -89,31 +95,39 @@ impl Heads {
         let tokens = scored.len() / self.stride;
         assert!(words.len() >= self.packed_len(tokens) && mixed.is_none_or(|mixed| mixed.len() == scored.len()));
         let (packed, chunks) = (Packed { heads: self, tokens, words: Disjoint::new(words) }, tokens.div_ceil(CHUNK));
-        let panels = CHUNK.min(tokens).max(self.size).div_ceil(A::LAYOUT.panel);
-        pool.run(self.count * chunks * panels, &|task, thread| {
+        let sides = 1 + usize::from(mixed.is_some());
+        pool.run(self.count * chunks * sides, &|task, thread| {
             let (place, private) =
-                ([task / panels / chunks, task / panels % chunks], private.at(thread * self.rows_len()));
+                ([task / sides / chunks, task / sides % chunks], private.at(thread * self.columns_len()));
             A::compile(
                 #[inline(always)]
-                || packed.fill::<A::Vector>((scored, mixed), place, task % panels, private),
+                || match mixed.filter(|_| task % sides == 1) {
+                    Some(mixed) => packed.fill_mixing::<A>(mixed, place, private),
+                    None => packed.fill_scoring::<A>(scored, place, private),
+                },
             );
         });
         packed
     }
 
-    /// Encodes one head of the block of tokens that starts at `first`.
+    /// Encodes one head of the panel of tokens that starts at `first`.
     #[inline(always)]
-    pub unsafe fn rows<A: Arithmetic>(self, map: &[f32], head: usize, first: usize, private: *mut f32) -> Rows {
-        let (count, stride) = (ROWS.min(map.len() / self.stride - first), A::ENCODING.row_stride(self.depth));
-        let sums = private.add(ROWS * SCORE_STRIDE);
-        let encoded = sums.add(ROWS * self.width);
-        for row in 0..count {
-            let values = from_raw_parts_mut(sums, self.depth);
-            values[..self.size].copy_from_slice(self.of(map, first + row, head));
-            values[self.size..].fill(0.0);
-            encode_row::<A>(sums, self.depth, encoded.add(row * stride));
+    pub unsafe fn columns<A: Arithmetic>(self, map: &[f32], [first, head]: [usize; 2], private: *mut f32) -> Columns {
+        let (lanes, width) = (A::Vector::LANES, A::LAYOUT.panel);
+        let (count, sums) = (width.min(map.len() / self.stride - first), private.add(CHUNK * width));
+        let weights = sums.add(padded(self.size) * width);
+        let encoded = weights.add((CHUNK + 1) * width);
+        let temporary = encoded.add((padded(self.size) + 1) * width);
+        for column in (0..width).step_by(lanes) {
+            let filled = if column < count { self.size } else { 0 };
+            temporary.add(filled * lanes).write_bytes(0, (padded(self.size) - filled) * lanes);
+            if column < count {
+                let from = &map[(first + column) * self.stride + head * self.size..];
+                gather_rows::<A::Vector>(from, self.stride, lanes.min(count - column), self.size, temporary);
+            }
+            encode_columns::<A::Vector>(A::LAYOUT, (temporary, lanes), depth(self.size), encoded, column);
         }
-        Rows { count, scores: private, sums, encoded, weights: encoded.add(ROWS * stride) }
+        Columns { count, scores: private, sums, encoded, weights, temporary }
     }
 
     /// One head of one token.
@@ -122,112 +136,142 @@ impl Heads {
         &map[token * self.stride + head * self.size..][..self.size]
     }
 
-    /// Multiplies one row's sums.
+    /// Multiplies the sums of a vector of columns.
     #[inline(always)]
-    pub unsafe fn scale_sums<V: Vector>(self, rows: Rows, row: usize, factor: f32) {
-        for at in (row * self.width..row * self.width + self.size).step_by(V::LANES) {
-            (V::load(rows.sums.add(at)) * V::splat(factor)).store(rows.sums.add(at));
+    pub unsafe fn scale_sums<A: Arithmetic>(self, columns: Columns, column: usize, factors: A::Vector) {
+        for sums in (0..self.size).map(|channel| columns.sums.add(channel * A::LAYOUT.panel + column)) {
+            (A::Vector::load(sums) * factors).store(sums);
         }
     }
 
-    /// Writes one row's sums, times `factor`, as a head of a token. The last head also clears the padding.
+    /// Writes the sums, each column's times its factor, as a head of the tokens from `first` on.
+    /// The last head also clears the padding.
     #[inline(always)]
-    pub unsafe fn write(self, (rows, row): (Rows, usize), factor: f32, out: Disjoint, [token, head]: [usize; 2]) {
-        let len = if head + 1 == self.count { self.stride - head * self.size } else { self.size };
-        let to = from_raw_parts_mut(out.at(token * self.stride + head * self.size), len);
-        for (to, sum) in to.iter_mut().zip(from_raw_parts_mut(rows.sums.add(row * self.width), self.size)) {
-            *to = *sum * factor;
+    pub unsafe fn write<A: Arithmetic>(
+        self,
+        columns: Columns,
+        factors: [f32; WIDEST],
+        out: Disjoint,
+        [first, head]: [usize; 2],
+    ) {
+        let (lanes, start) = (A::Vector::LANES, first * self.stride + head * self.size);
+        for column in (0..columns.count).step_by(lanes) {
+            let factors = A::Vector::load(factors.as_ptr().add(column));
+            for channel in 0..self.size {
+                (A::Vector::load(columns.sums.add(channel * A::LAYOUT.panel + column)) * factors)
+                    .store(columns.temporary.add(channel * lanes));
+            }
+            let to = (out.at(start + column * self.stride), self.stride);
+            scatter_rows::<A::Vector>(columns.temporary, to, [lanes.min(columns.count - column), self.size], false);
         }
-        to[self.size..].fill(0.0);
+        for token in (0..columns.count).filter(|_| head + 1 == self.count) {
+            out.at(start + token * self.stride + self.size).write_bytes(0, self.stride - self.count * self.size);
+        }
     }
 }
 
+/// Encodes `len` values, after which there are zeros to the end of a line, as a packed row.
+#[inline(always)]
+unsafe fn pack_row<A: Arithmetic>(values: *const f32, len: usize, temporary: *mut f32, row: *mut f32) {
+    let words = A::ENCODING.words(depth(len));
+    encode_row::<A>(values, padded(len), temporary);
+    temporary.copy_to_nonoverlapping(row, words);
+    *row.add(words) = *temporary.add(A::ENCODING.words(padded(len)));
+}
+
 impl Packed {
-    /// A chunk's scoring panels, its mixing panels, and how many tokens it holds.
+    /// A chunk's scoring rows, its mixing rows, and how many tokens it holds.
     #[inline(always)]
     unsafe fn chunk(self, [head, chunk]: [usize; 2]) -> (*mut f32, *mut f32, usize) {
-        let [scoring_len, len] = self.heads.chunk_lens(self.tokens);
+        let [scoring_len, len] = self.heads.chunk_lens();
         let scoring = self.words.at((head * self.tokens.div_ceil(CHUNK) + chunk) * len);
         (scoring, scoring.add(scoring_len), CHUNK.min(self.tokens - chunk * CHUNK))
     }
 
-    /// Packs a chunk's scoring panel of this number, and its mixing panel, where it has them.
     #[inline(always)]
-    unsafe fn fill<V: Vector>(
-        self,
-        (scored, mixed): (&[f32], Option<&[f32]>),
-        place @ [head, chunk]: [usize; 2],
-        panel: usize,
-        private: *mut f32,
-    ) {
-        let Heads { size, stride, depth, layout, .. } = self.heads;
-        let (scoring, mixing, count) = self.chunk(place);
-        let corner = chunk * CHUNK * stride + head * size;
-        for column in (0..layout.panel).step_by(V::LANES) {
-            let first = panel * layout.panel + column;
-            if panel * layout.panel < count {
-                let filled = if first < count { size } else { 0 };
-                private.add(filled * V::LANES).write_bytes(0, (depth - filled) * V::LANES);
-                if first < count {
-                    gather_rows::<V>(
-                        &scored[corner + first * stride..],
-                        stride,
-                        V::LANES.min(count - first),
-                        size,
-                        private,
-                    );
-                }
-                encode_columns::<V>(
-                    layout,
-                    (private, V::LANES),
-                    depth,
-                    scoring.add(panel * layout.panel_len(depth)),
-                    column,
-                );
+    unsafe fn fill_scoring<A: Arithmetic>(self, map: &[f32], place @ [head, chunk]: [usize; 2], private: *mut f32) {
+        let (heads, (rows, _, count)) = (self.heads, self.chunk(place));
+        for token in 0..count {
+            let from = heads.of(map, chunk * CHUNK + token, head).as_ptr();
+            for at in (0..padded(heads.size)).step_by(A::Vector::LANES) {
+                A::Vector::load_first(from.wrapping_add(at), heads.size.saturating_sub(at)).store(private.add(at));
             }
-            if let Some(mixed) = mixed.filter(|_| panel * layout.panel < size) {
-                for token in 0..padded(count) {
-                    let lanes = if token < count { size.saturating_sub(first) } else { 0 };
-                    let from = mixed.as_ptr().wrapping_add(corner + token * stride + first);
-                    V::load_first(from, lanes).store(private.add(token * V::LANES));
-                }
-                let to = mixing.add(panel * layout.panel_len(padded(count)));
-                encode_columns::<V>(layout, (private, V::LANES), padded(count), to, column);
-            }
-        }
-    }
-
-    /// Sets the rows' scores to their products with a chunk's tokens, and returns how many those are.
-    #[inline(always)]
-    pub unsafe fn score<A: Arithmetic>(self, place: [usize; 2], rows: Rows) -> usize {
-        let ((scoring, _, count), depth) = (self.chunk(place), self.heads.depth);
-        for panel in 0..count.div_ceil(A::LAYOUT.panel) {
-            let (out, panel) =
-                (rows.scores.add(panel * A::LAYOUT.panel), scoring.add(panel * A::LAYOUT.panel_len(depth)));
-            Product { rows: rows.count, depth, panel, out, out_stride: SCORE_STRIDE, accumulate: false }.run::<A>(
-                #[inline(always)]
-                |row| rows.encoded.add(row * A::ENCODING.row_stride(depth)),
+            pack_row::<A>(
+                private,
+                heads.size,
+                private.add(padded(heads.size)),
+                rows.add(token * heads.row_len(heads.size)),
             );
         }
-        count
     }
 
-    /// Adds a chunk's tokens, weighted by the rows' scores, to their sums. The first chunk sets them.
-    /// The scores are finite up to a whole line.
     #[inline(always)]
-    pub unsafe fn mix<A: Arithmetic>(self, place: [usize; 2], rows: Rows) {
-        let (_, mixing, count) = self.chunk(place);
-        let (depth, stride) = (padded(count), A::ENCODING.row_stride(CHUNK));
-        for row in 0..rows.count {
-            encode_row::<A>(rows.scores.add(row * SCORE_STRIDE), depth, rows.weights.add(row * stride));
-        }
-        for panel in 0..self.heads.size.div_ceil(A::LAYOUT.panel) {
-            let (out, panel) = (rows.sums.add(panel * A::LAYOUT.panel), mixing.add(panel * A::LAYOUT.panel_len(depth)));
-            Product { rows: rows.count, depth, panel, out, out_stride: self.heads.width, accumulate: place[1] > 0 }
-                .run::<A>(
-                    #[inline(always)]
-                    |row| rows.weights.add(row * stride),
+    unsafe fn fill_mixing<A: Arithmetic>(self, map: &[f32], place @ [head, chunk]: [usize; 2], private: *mut f32) {
+        let (heads, lanes, (_, rows, count)) = (self.heads, A::Vector::LANES, self.chunk(place));
+        let [by_token, by_channel, temporary] = [0, 1, 2].map(|part| private.add(part * CHUNK * LINE));
+        for first in (0..heads.size).step_by(lanes) {
+            for token in 0..padded(count) {
+                let from =
+                    map.as_ptr().wrapping_add((chunk * CHUNK + token) * heads.stride + head * heads.size + first);
+                A::Vector::load_first(from, if token < count { heads.size - first } else { 0 })
+                    .store(by_token.add(token * lanes));
+            }
+            scatter_rows::<A::Vector>(by_token, (by_channel, CHUNK), [lanes, padded(count)], false);
+            for channel in 0..lanes.min(heads.size - first) {
+                pack_row::<A>(
+                    by_channel.add(channel * CHUNK),
+                    count,
+                    temporary,
+                    rows.add((first + channel) * heads.row_len(CHUNK)),
                 );
+            }
         }
+    }
+
+    /// Sets the scores to the columns' products with a chunk's tokens, and returns how many those are.
+    #[inline(always)]
+    pub unsafe fn score<A: Arithmetic>(self, place: [usize; 2], columns: Columns) -> usize {
+        let ((scoring, _, rows), size) = (self.chunk(place), self.heads.size);
+        let (out, out_stride, row_len) = (columns.scores, A::LAYOUT.panel, self.heads.row_len(size));
+        Product {
+            rows,
+            depth: depth(size),
+            panel: columns.encoded,
+            out,
+            out_stride,
+            accumulate: false,
+            prefetches: false,
+        }
+        .run::<A>(
+            #[inline(always)]
+            |row| scoring.add(row * row_len),
+        );
+        rows
+    }
+
+    /// Adds a chunk's tokens, weighted by the scores, to the columns' sums. The first chunk sets them.
+    #[inline(always)]
+    pub unsafe fn mix<A: Arithmetic>(self, place: [usize; 2], columns: Columns) {
+        let ((_, mixing, count), width) = (self.chunk(place), A::LAYOUT.panel);
+        columns.scores.add(count * width).write_bytes(0, (depth(count) - count) * width);
+        // Scores in f32 are already a panel.
+        let panel = if A::ENCODING.is_scaled() { columns.weights } else { columns.scores };
+        for column in (0..width).step_by(A::Vector::LANES).filter(|_| A::ENCODING.is_scaled()) {
+            encode_columns::<A::Vector>(A::LAYOUT, (columns.scores.add(column), width), depth(count), panel, column);
+        }
+        let (rows, row_len, accumulate) = (self.heads.size, self.heads.row_len(CHUNK), place[1] > 0);
+        Product {
+            rows,
+            depth: depth(count),
+            panel,
+            out: columns.sums,
+            out_stride: width,
+            accumulate,
+            prefetches: false,
+        }
+        .run::<A>(
+            #[inline(always)]
+            |row| mixing.add(row * row_len),
+        );
     }
 }

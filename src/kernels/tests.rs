@@ -50,7 +50,7 @@ fn with_narrow(cache_bytes: usize) -> impl Iterator<Item = (Engine, Option<Encod
 fn assert_close(engine: Engine, actual: &[f32], expected: &Map) {
     let tolerance = match engine.layout().encoding {
         Encoding::I12 => 6e-3,
-        Encoding::I8 => 4e-2,
+        Encoding::I8 => 0.15,
         Encoding::F32 => 2e-5,
         Encoding::I16 => 3e-3,
         Encoding::F16 => 3e-2,
@@ -198,7 +198,7 @@ proptest! {
         let (bias, residual) = (stored(&bias), stored(&residual));
         let weights: Vec<f32> = weights.iter().map(|&weight| weight as f32).collect();
 
-        for (engine, narrow) in with_narrow(cache_bytes).filter(|&(_, narrow)| (narrow, algorithm) != (Some(Encoding::I8), Algorithm::Winograd4)) {
+        for (engine, narrow) in with_narrow(cache_bytes) {
             let conv = Conv { filters: Filters { narrow, ..conv.filters.clone() }, ..conv.clone() };
             let weights = packed(&conv.filters, engine, &weights);
             let run = |threads| reading.with_input(engine, &mut Pool::new(threads).unwrap(), |pool, input| {

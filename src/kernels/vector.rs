@@ -101,16 +101,21 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// 2 to the power of each lane, to a relative 3e-7, with the power clamped to ±100.
     #[inline(always)]
     fn exp2(self) -> Self {
+        self.constant(100.0).min(self.constant(-100.0).max(self)).exp2_within_range(false)
+    }
+
+    /// The same for powers that need no clamping, and if `rough` only to 8e-5.
+    #[inline(always)]
+    fn exp2_within_range(self, rough: bool) -> Self {
         // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits; 127 is the bias.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
-        // A Chebyshev fit of 2^x on [-0.5, 0.5], highest power first.
-        const SERIES: [f32; 5] = [0.009_676_032, 0.055_503_57, 0.240_221_07, 0.693_147_24, 1.000_000_1];
-        let power = self.constant(100.0).min(self.constant(-100.0).max(self));
-        let whole = power + self.constant(ROUNDER);
-        let fraction = power - (whole - self.constant(ROUNDER));
-        let mut series = self.constant(0.001_339_086);
-        for coefficient in SERIES {
-            series = series.mul_add(fraction, self.constant(coefficient));
+        // Fits of 2^x on [-0.5, 0.5], highest power first.
+        const FINE: [f32; 6] = [0.001_339_086, 0.009_676_032, 0.055_503_57, 0.240_221_07, 0.693_147_24, 1.000_000_1];
+        const ROUGH: [f32; 4] = [0.055_171_67, 0.242_611_12, 0.693_261, 0.999_928_07];
+        let (whole, coefficients) = (self + self.constant(ROUNDER), if rough { &ROUGH[..] } else { &FINE[..] });
+        let (fraction, mut series) = (self - (whole - self.constant(ROUNDER)), self.constant(coefficients[0]));
+        for index in 1..coefficients.len() {
+            series = series.mul_add(fraction, self.constant(coefficients[index]));
         }
         series * whole.low_bits_as_exponent()
     }

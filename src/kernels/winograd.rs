@@ -209,6 +209,7 @@ impl<const N: usize> Method for Winograd<N> {
                 out: products.add(position * panel_width),
                 out_stride: N * N * panel_width,
                 accumulate: false,
+                prefetches: true,
             };
             product.run::<A>(
                 #[inline(always)]

@@ -18,9 +18,9 @@ use crate::{Model, Stage};
 
 const BATCH: usize = 8;
 /// How far one step of Adam moves a state, as a share of its distance from the teacher's.
-const RATE: f64 = 0.12;
+const RATE: f64 = 0.2;
 /// How far it moves a time, as a share of the gap to the next.
-const TIME_RATE: f64 = 0.004;
+const TIME_RATE: f64 = 0.02;
 /// Batches whose statistics set the scale of each weight.
 const MEASURED_BATCHES: usize = 4;
 

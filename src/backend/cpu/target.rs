@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::program::{ConvOp, Form, Op, Program};
+use super::program::{Form, Op, Program};
 use crate::InvalidRequest;
 use crate::backend::{DeviceOptions, Precision};
 use crate::error::require;
@@ -10,9 +10,6 @@ use crate::kernels::{Algorithm, Encoding, Engine, InstructionSet, Layout, level2
 
 /// A layer whose weights each serve at most this many rows waits for memory, not for arithmetic.
 const MEMORY_BOUND_ROWS: usize = 24;
-/// With this many 4x4 tiles, F(4) in 16 bits is as fast as F(2) in 8, and far more exact.
-const WIDE_TILES: usize = 48;
-
 #[derive(Clone, Copy)]
 pub struct Target {
     pub instructions: InstructionSet,
@@ -52,17 +49,25 @@ impl Target {
     /// Narrows the weights of the layers that gain by it.
     pub fn specialise(self, program: &mut Program) -> Result<()> {
         let (encoding, mut is_bounded) = (self.layout()?.encoding, vec![false; program.maps.len()]);
-        for step in &mut program.steps {
+        // The errors of the first and the last convolution go into the output by the shortest way.
+        let mut filtering = program
+            .steps
+            .iter()
+            .enumerate()
+            .filter(|(_, step)| matches!(&step.op, Op::Conv(op) if op.conv.filters.kernel != [1, 1]));
+        let wide = [filtering.next(), filtering.next_back()].map(|step| step.map(|(index, _)| index));
+        for (index, step) in program.steps.iter_mut().enumerate() {
             is_bounded[step.output] = matches!(step.op, Op::Attention { .. } | Op::LayerNorm { .. });
             let varies = step.varies();
             let Op::Conv(op) = &mut step.op else { continue };
+            if encoding == Encoding::I16 || self.precision == Precision::Int8 {
+                // Narrow weights leave room for F(4) in the widest layers too.
+                op.conv.filters.algorithm = Algorithm::choose(op.conv.filters.kernel, op.conv.stride, op.conv.size, 0);
+            }
             // One scale cannot serve the residual stream, whose channels differ in range by orders of magnitude.
             let is_even = op.reading.norm.is_some() || op.reading.sources.iter().all(|&map| is_bounded[map]);
-            if self.precision == Precision::Int8 && varies && is_even && takes_bytes(op) {
+            if self.precision == Precision::Int8 && varies && is_even && !wide.contains(&Some(index)) {
                 op.conv.filters.narrow = Some(Encoding::I8);
-                if op.conv.filters.algorithm == Algorithm::Winograd4 {
-                    op.conv.filters.algorithm = Algorithm::Winograd2;
-                }
             } else if encoding == Encoding::I16 && op.conv.rows() <= MEMORY_BOUND_ROWS {
                 op.conv.filters.narrow = Some(Encoding::I12);
             }
@@ -70,10 +75,4 @@ impl Target {
         }
         Ok(())
     }
-}
-
-/// A layer with few outputs is a network's last, and its errors go straight into the image.
-fn takes_bytes(op: &ConvOp) -> bool {
-    let filters = &op.conv.filters;
-    filters.outputs > 16 && (filters.algorithm != Algorithm::Winograd4 || op.conv.rows() < WIDE_TILES)
 }
