@@ -118,10 +118,14 @@ def main() -> None:
         if not bundle.exists():
             common.run(binary, "export", checkpoint, "-o", bundle)
         commands = engines(binary, bundle, checkpoint, arguments)
+        if "OpenVINO int8" in commands:
+            environment.install_quantiser()
         # Packing and quantising are no part of a run's memory.
         for engine, command in commands.items():
             if "int8" in engine or engine in ("fewstep f32", "fewstep half"):
-                common.run(*(1 if word == "--runs" else after for word, after in zip(["", *command], command, strict=False)))
+                common.run(
+                    *(1 if word == "--runs" else after for word, after in zip(["", *command], command, strict=False))
+                )
         results: dict[str, list[memory.Measured]] = {engine: [] for engine in commands}
         for number in range(arguments.rounds):
             print(f"round {number + 1} of {arguments.rounds}", file=sys.stderr)
@@ -130,9 +134,11 @@ def main() -> None:
         print(report(results))
 
         options = ["-m", bundle, "--steps", "10", "-b", 16, "--precision"]
-        for precision in (precision for precision in ("half", "int8") if f"fewstep {precision}" in commands and not is_random):
+        for precision in (
+            precision for precision in ("half", "int8") if f"fewstep {precision}" in commands and not is_random
+        ):
             scores = common.psnr(common.generate(binary, *options, precision), common.generate(binary, *options, "f32"))
-            print(f"\n`{precision}` against `f32` after 10 steps: mean {scores.mean():.1f} dB, worst {scores.min():.1f} dB.")
+            print(f"\n`{precision}` against `f32`: mean {scores.mean():.1f} dB, worst {scores.min():.1f} dB.")
     versions = ", ".join(
         f"{package} {importlib.metadata.version(package)}" for package in ("onnxruntime", "openvino", "torch")
     )

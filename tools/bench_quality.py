@@ -23,7 +23,7 @@ from PIL import Image, ImageDraw
 import common
 from common import Images
 
-# Each row is a sampler, or sampler:spacing.
+# Each row is a sampler, sampler:spacing or sampler:spacing:variance.
 ROWS = [
     "auto",
     "unipc",
@@ -122,7 +122,7 @@ def sheet(rows: dict[str, Images], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", default=environment.DEFAULT_MODEL)
-    parser.add_argument("--rows", nargs="+", default=ROWS, help="samplers, each optionally with :spacing")
+    parser.add_argument("--rows", nargs="+", default=ROWS, help="samplers, each optionally with :spacing:variance")
     parser.add_argument("--steps", nargs="+", type=int, default=[4, 5, 8, 10, 20])
     parser.add_argument("--seeds", type=int, default=64)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
@@ -141,7 +141,7 @@ def main() -> None:
         count: int = arguments.seeds,
         precision: str = arguments.precision,
     ) -> Images:
-        sampler, _, spacing = row.partition(":")
+        sampler, spacing, variance = [*row.split(":"), "", ""][:3]
         options = [
             "-m",
             arguments.model,
@@ -156,7 +156,7 @@ def main() -> None:
             "--precision",
             precision,
         ]
-        options += ["--spacing", spacing] if spacing else []
+        options += (["--spacing", spacing] if spacing else []) + (["--variance", variance] if variance else [])
         path = arguments.work / f"{hashlib.sha256(repr(options).encode()).hexdigest()[:16]}.npy"
         if not path.exists():
             print(f"{row} at {steps}", file=sys.stderr)

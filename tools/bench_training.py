@@ -68,7 +68,9 @@ def main() -> None:
         data, output = arguments.data or Path(name) / "data", Path(name) / "model"
         if not arguments.data:
             data.mkdir()
-            for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(64, 32, 32, 3), dtype=np.uint8)):
+            for number, pixels in enumerate(
+                np.random.default_rng(0).integers(256, size=(64, 32, 32, 3), dtype=np.uint8)
+            ):
                 Image.fromarray(pixels).save(data / f"{number}.png")
         command = [binary, "finetune", "-m", arguments.model, "--data", data, "-o", output]
         command += ["-t", arguments.threads, "--batch-size", arguments.batch_size]

@@ -38,13 +38,20 @@ def check(binary: str, name: str, arguments: argparse.Namespace) -> None:
     takes_text, side = hasattr(made, "text_encoder"), arguments.side
     command = [binary, "generate", "-m", folder, "-o", output, "--seed", 3, *(["-p", PROMPT] if takes_text else [])]
     rows = []
-    runs = [("first, with its export", ["--low-memory", "--steps", 1]), ("normal", []), ("--low-memory", ["--low-memory"])]
+    runs: list[tuple[str, list[object]]] = [
+        ("first, with its export", ["--low-memory", "--steps", 1]),
+        ("normal", []),
+        ("--low-memory", ["--low-memory"]),
+    ]
     for label, options in runs[: 3 if arguments.steps else 1]:
         start = time.perf_counter()
         measured = memory.measure(*command, *options, *([] if "--steps" in options else ["--steps", arguments.steps]))
-        rows.append([label, f"{time.perf_counter() - start:.1f}", f"{measured.peak_mb:.0f}", f"{measured.private_mb:.0f}"])
+        rows.append(
+            [label, f"{time.perf_counter() - start:.1f}", f"{measured.peak_mb:.0f}", f"{measured.private_mb:.0f}"]
+        )
     print(common.table([name, "Seconds", "Peak MB", "Private MB"], rows))
-    print(f"\nThe `half` packs take {size_mb(cache, '*.pack'):.0f} MB, the checkpoint {size_mb(folder, '*.safetensors'):.0f} MB.")
+    packs, checkpoint = size_mb(cache, "*.pack"), size_mb(folder, "*.safetensors")
+    print(f"\nThe `half` packs take {packs:.0f} MB, the checkpoint {checkpoint:.0f} MB.")
 
     settings = {"prompt": PROMPT, "width": side, "height": side} if takes_text else {"eta": 0.0}
     expected = pipelines.image(made.to(torch.float32), 3, num_inference_steps=2, **settings)

@@ -32,6 +32,13 @@ def install() -> None:
     stamp.write_text(wanted)
 
 
+def install_quantiser() -> None:
+    """Adds NNCF, which makes OpenVINO's int8 models, again without its telemetry."""
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet"]
+    subprocess.run([*pip, "ninja", "pydot", "rich", "scikit-learn", "tabulate"], check=True, stdout=sys.stderr)
+    subprocess.run([*pip, "--no-deps", "nncf==3.4.0"], check=True, stdout=sys.stderr)
+
+
 def enter() -> None:
     """Restarts the running script inside the environment."""
     if Path(sys.prefix).resolve() != FOLDER.resolve():

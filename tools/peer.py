@@ -27,8 +27,12 @@ def shapes(bundle: Path, network: str, batch: int) -> dict[str, list[int]]:
 
 
 def random_inputs(sizes: dict[str, list[int]], run: int) -> Inputs:
-    inputs = {name: np.random.default_rng(run).standard_normal(shape, dtype=np.float32) for name, shape in sizes.items()}
-    return inputs | ({"timestep": np.full(sizes["timestep"], 250 + 500 * (run % 2), np.float32)} if "timestep" in sizes else {})
+    inputs = {
+        name: np.random.default_rng(run).standard_normal(shape, dtype=np.float32) for name, shape in sizes.items()
+    }
+    return inputs | (
+        {"timestep": np.full(sizes["timestep"], 250 + 500 * (run % 2), np.float32)} if "timestep" in sizes else {}
+    )
 
 
 def onnx_runtime(graph: Path, threads: int, sizes: dict[str, list[int]]) -> Network:
@@ -38,7 +42,12 @@ def onnx_runtime(graph: Path, threads: int, sizes: dict[str, list[int]]) -> Netw
     options.intra_op_num_threads = threads
     batch, _, height, width = next(iter(sizes.values()))
     prefix = "latent_" if "latent" in sizes else ""
-    free = {"batch": batch, f"{prefix}height": height, f"{prefix}width": width, "tokens": sizes.get("context", [0, 1])[1]}
+    free = {
+        "batch": batch,
+        f"{prefix}height": height,
+        f"{prefix}width": width,
+        "tokens": sizes.get("context", [0, 1])[1],
+    }
     for name, size in free.items():
         options.add_free_dimension_override_by_name(name, size)
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -34,7 +34,13 @@ SMALL_UNET: Config = {
     "cross_attention_dim": 20,
 }
 SMALL_VAE: Config = {"block_out_channels": (8, 16, 24), "norm_num_groups": 4}
-SMALL_TEXT: Config = {"hidden_size": 20, "intermediate_size": 36, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 600}
+SMALL_TEXT: Config = {
+    "hidden_size": 20,
+    "intermediate_size": 36,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 600,
+}
 
 # The U-Net, the autoencoder and the text encoder.
 SHAPES: dict[str, tuple[Config, Config, Config | None]] = {
@@ -49,7 +55,13 @@ SHAPES: dict[str, tuple[Config, Config, Config | None]] = {
     "sd-turbo": (
         SD_UNET | {"attention_head_dim": (5, 10, 20, 20), "cross_attention_dim": 1024, "use_linear_projection": True},
         SD_VAE,
-        {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 23, "hidden_act": "gelu"},
+        {
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "num_attention_heads": 16,
+            "num_hidden_layers": 23,
+            "hidden_act": "gelu",
+        },
     ),
     "ldm-celebahq-256": (
         {"sample_size": 64, "block_out_channels": (224, 448, 672, 896), "attention_head_dim": 32},
@@ -81,7 +93,7 @@ def tokenizer(pad_token: str = "<|endoftext|>") -> Any:
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), *merged, "<|startoftext|>", "<|endoftext|>"]
     return transformers.CLIPTokenizer(
         vocab={token: number for number, token in enumerate(tokens)},
-        merges=[tuple(merge.split()) for merge in MERGES],  # type: ignore[misc]
+        merges=[tuple(merge.split()) for merge in MERGES],
         pad_token=pad_token,
         model_max_length=77,
     )
@@ -108,7 +120,7 @@ def pipeline(name: str) -> Any:
         for key, parameter in network.eval().named_parameters() if isinstance(network, torch.nn.Module) else []:
             # A norm starts as the identity, which would hide a mistake in its weights.
             if "norm" in key:
-                parameter += 0.2 * torch.randn_like(parameter)
+                parameter.add_(0.2 * torch.randn_like(parameter))
     made.set_progress_bar_config(disable=True)
     return made
 

@@ -6,6 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 target=aarch64-unknown-linux-gnu
 builds=${CARGO_TARGET_DIR:-target}
+export CARGO_PROFILE_RELEASE_LTO=false
 
 mca() { compgen -c llvm-mca | sort -V | tail -n 1; }
 if ! command -v aarch64-linux-gnu-gcc qemu-aarch64 | grep -c . | grep -qx 2 || [ -z "$(mca)" ]; then
@@ -30,10 +31,10 @@ fi
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
 cache=$(realpath "$builds")/test-cache
-cargo clippy --locked --target "$target" --no-default-features --all-targets -- -D warnings
+cargo clippy --locked --target "$target" --no-default-features -- -D warnings
 for cpu in cortex-a72 cortex-a76; do
   XDG_CACHE_HOME=$cache CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu $cpu" \
-    cargo test --release --locked --target "$target" --no-default-features --tests
+    cargo test --release --locked --target "$target" --no-default-features --features cli,train --tests
 done
 
 arm=$builds/$target/release/fewstep

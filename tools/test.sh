@@ -4,10 +4,18 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# Each test and example is linked on its own, which would take minutes with link-time optimisation.
+export CARGO_PROFILE_RELEASE_LTO=false
+
 python3 tools/environment.py >/dev/null &
 installing=$!
 cargo build --release --locked --all-targets
 wait "$installing"
 
-XDG_CACHE_HOME=$(realpath "${CARGO_TARGET_DIR:-target}")/test-cache cargo test --release --locked
+builds=$(realpath "${CARGO_TARGET_DIR:-target}")
+XDG_CACHE_HOME=$builds/test-cache cargo test --release --locked
+for example in "generate tests/fixtures/bundle-v1 $builds/example.png" "watch tests/fixtures/bundle-v1" own_denoiser; do
+  read -r name model output <<<"$example"
+  XDG_CACHE_HOME=$builds/test-cache "$builds/release/examples/$name" ${model:+"$model"} ${output:+"$output"} >/dev/null
+done
 "$(python3 tools/environment.py)" -m pytest -q

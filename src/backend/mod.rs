@@ -1,6 +1,10 @@
 //! What runs a network.
 
 pub mod cpu;
+#[cfg(feature = "ort")]
+pub mod ort;
+#[cfg(not(feature = "ort"))]
+#[path = "without_ort.rs"]
 pub mod ort;
 
 use anyhow::Result;
@@ -47,7 +51,7 @@ pub enum Precision {
 
 crate::error::display_as_option_value!(Backend, Precision, InstructionSet);
 
-/// Where and how a model runs.
+/// Where and how a model runs. Start from `DeviceOptions::default()`, since fields may be added.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceOptions {
@@ -138,6 +142,6 @@ pub fn load(
 ) -> Result<Box<dyn Network + Send>> {
     Ok(match options.backend {
         Backend::Cpu => Box::new(cpu::CpuNetwork::load(network, signature, options, progress)?),
-        _ => Box::new(ort::OrtNetwork::load(network, signature, count, options, progress)?),
+        _ => ort::load(network, signature, count, options, progress)?,
     })
 }

@@ -11,6 +11,8 @@ use super::files::{self, PARTIAL};
 pub const LOCK: &str = ".lock";
 /// The folder of bundles in the cache.
 pub const BUNDLES: &str = "bundles";
+/// The folder of notes on where the files that pictures were made from lie.
+pub const PATHS: &str = "paths";
 /// The folder of the accurate trajectories that `tune` learns from.
 pub const TRAJECTORIES: &str = "trajectories";
 

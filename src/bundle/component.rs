@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use prost::Message;
 use tract_onnx::pb::ModelProto;
 
-use super::Weights;
+use super::{Weights, onnx};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Role {
@@ -54,7 +54,9 @@ impl Component {
     }
 
     pub fn graph(&self) -> Result<ModelProto> {
-        let model = ModelProto::decode(&*self.graph_bytes()?).ok().filter(|model| model.graph.is_some());
+        let model = ModelProto::decode(&*self.graph_bytes()?)
+            .ok()
+            .filter(|model| model.graph.as_ref().is_some_and(|graph| !onnx::has_nested_external(graph)));
         model.with_context(|| self.damaged(&self.role.graph_file()))
     }
 

@@ -86,10 +86,41 @@ pub fn partial_file(folder: &Path) -> std::io::Result<NamedTempFile> {
     tempfile::Builder::new().prefix(PARTIAL).make_in(folder, |path| File::create_new(path))
 }
 
-/// A new folder in `parent`, which is made if need be, that is deleted unless it is kept.
-pub fn partial_folder(parent: &Path) -> std::io::Result<TempDir> {
-    std::fs::create_dir_all(parent)?;
-    tempfile::Builder::new().prefix(PARTIAL).tempdir_in(parent)
+/// A folder that is deleted unless it is kept. While it is locked, its writer is alive.
+pub struct PartialFolder {
+    folder: TempDir,
+    _lock: Option<File>,
+}
+
+impl PartialFolder {
+    /// A new one in `parent`, which is made if need be. Those that killed writers left there are deleted.
+    pub fn new(parent: &Path) -> std::io::Result<Self> {
+        let hold = |folder: &Path| File::open(folder).ok().filter(|file| file.try_lock().is_ok());
+        std::fs::create_dir_all(parent)?;
+        for entry in
+            parent.read_dir()?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL))
+        {
+            // An empty one may be too new to be locked yet.
+            let has_files = entry.path().read_dir().is_ok_and(|mut files| files.next().is_some());
+            if let Some(_abandoned) = has_files.then(|| hold(&entry.path())).flatten() {
+                // It may be another user's.
+                let _ = std::fs::remove_dir_all(entry.path());
+            }
+        }
+        let folder = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(parent)?;
+        Ok(Self { _lock: hold(folder.path()), folder })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Gives it its name. Only an empty folder is replaced.
+    pub fn keep_as(mut self, destination: &Path) -> Result<()> {
+        std::fs::rename(self.path(), destination).with_context(|| cannot_write(destination))?;
+        self.folder.disable_cleanup(true);
+        Ok(())
+    }
 }
 
 /// Makes the renames within a folder outlast a power cut.

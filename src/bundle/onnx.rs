@@ -106,6 +106,17 @@ pub fn is_external(tensor: &TensorProto) -> bool {
     tensor.data_location == Some(DataLocation::External as i32)
 }
 
+/// Whether a tensor other than the graph's own initialisers names a file, which a runtime would then open.
+pub fn has_nested_external(graph: &GraphProto) -> bool {
+    let inner = |graph: &GraphProto| graph.initializer.iter().any(is_external) || has_nested_external(graph);
+    let names_file = |attribute: &AttributeProto| {
+        attribute.t.iter().chain(&attribute.tensors).any(is_external)
+            || attribute.sparse_tensor.is_some()
+            || attribute.g.iter().chain(&attribute.graphs).any(inner)
+    };
+    !graph.sparse_initializer.is_empty() || graph.node.iter().flat_map(|node| &node.attribute).any(names_file)
+}
+
 /// One of `location`, `offset` and `length` of an external tensor.
 pub fn external_field<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a str> {
     tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use prost::Message;
-use tempfile::TempDir;
+
 use tract_onnx::pb::{ModelProto, TensorProto};
 
 use super::weights::WeightsHash;
@@ -17,7 +17,7 @@ const ALIGNMENT: usize = 64;
 
 pub struct BundleWriter {
     destination: PathBuf,
-    staging: TempDir,
+    staging: files::PartialFolder,
 }
 
 pub struct NetworkWriter {
@@ -44,7 +44,7 @@ impl BundleWriter {
 
     /// Works in a temporary folder in `parent`, which is on the destination's file system.
     pub fn within(parent: &Path, destination: &Path) -> Result<Self> {
-        let staging = files::partial_folder(parent).with_context(|| files::cannot_write(destination))?;
+        let staging = files::PartialFolder::new(parent).with_context(|| files::cannot_write(destination))?;
         Ok(Self { destination: destination.into(), staging })
     }
 
@@ -107,9 +107,8 @@ impl BundleWriter {
     }
 
     /// Gives the described bundle its name. Only an empty folder is replaced.
-    pub fn finish(mut self) -> Result<Bundle> {
-        std::fs::rename(self.folder(), &self.destination).with_context(|| files::cannot_write(&self.destination))?;
-        self.staging.disable_cleanup(true);
+    pub fn finish(self) -> Result<Bundle> {
+        self.staging.keep_as(&self.destination)?;
         Bundle::open(&self.destination)
     }
 

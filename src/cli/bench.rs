@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{ModelArguments, terminal};
+use super::{ModelArguments, Results, terminal};
 use crate::backend::LayerCost;
 use crate::bundle::Role;
 use crate::sampler::Generator;
@@ -27,9 +27,7 @@ pub struct Arguments {
     /// Which of the model's networks to time
     #[arg(long, value_name = "NAME", default_value_t = Role::Denoiser)]
     network: Role,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+
     #[command(flatten)]
     model: ModelArguments,
 }
@@ -49,7 +47,7 @@ struct Report {
     layers: Vec<LayerCost>,
 }
 
-pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
+pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
     let mut model = arguments.model.load(ScheduleOptions::default(), progress)?;
     let (name, last, batch) =
         (model.manifest().name.clone(), model.schedule().len() - 1, arguments.batch_count as usize);
@@ -93,7 +91,7 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         fastest_ms: times[0],
         layers,
     };
-    terminal::print(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.text() })
+    out.print(report.text(), &report)
 }
 
 impl Report {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::terminal;
+use super::Results;
 use crate::backend::{cpu, ort};
 use crate::bundle::Bundle;
 use crate::export::{Source, diffusers};
@@ -14,7 +14,8 @@ use crate::{InstructionSet, Precision, Progress, ScheduleOptions};
 #[command(group = clap::ArgGroup::new("packing").multiple(true))]
 #[command(after_help = "Examples:
   fewstep export google/ddpm-cifar10-32 -o cifar
-  fewstep export cifar -o cifar-for-pi --pack neon,neon-fp16    for a Raspberry Pi 4 and 5")]
+  fewstep export cifar -o cifar-for-pi --pack neon,neon-fp16    for a Raspberry Pi 4 and 5
+  fewstep export my-model -o for-python --diffusers")]
 pub struct Arguments {
     /// A diffusers folder, an .onnx file, a Hugging Face id or a bundle
     model: PathBuf,
@@ -39,11 +40,11 @@ pub struct Arguments {
     schedule: ScheduleOptions,
 }
 
-pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
+pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
     if arguments.diffusers {
         let bundle = Source::find(&arguments.model)?.bundle(progress)?;
         diffusers::write(&bundle, &arguments.schedule.apply(&bundle.manifest().schedule)?, &arguments.output)?;
-        return terminal::print(arguments.output.display());
+        return out.path(&arguments.output);
     }
     let sets =
         arguments.pack.map_or(Vec::new(), |sets| if sets.is_empty() { vec![InstructionSet::best()] } else { sets });
@@ -60,5 +61,5 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
         Ok(())
     };
     let bundle = Source::find(&arguments.model)?.export(&arguments.output, &arguments.schedule, progress, pack)?;
-    terminal::print(bundle.folder().display())
+    out.path(bundle.folder())
 }

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::{ModelArguments, terminal};
+use super::{ModelArguments, Results};
 use crate::error::require;
-use crate::{DEFAULT_MODEL, Progress, ScheduleOptions, Training};
+use crate::{DEFAULT_MODEL, Progress, ScheduleOptions, Trained, Training};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -24,7 +24,7 @@ pub struct Arguments {
     schedule: ScheduleOptions,
 }
 
-pub fn run(Arguments { training, model, schedule }: Arguments, progress: &Progress) -> Result<()> {
+pub fn run(Arguments { training, model, schedule }: Arguments, progress: &Progress, out: Results) -> Result<()> {
     require!(
         training.from_scratch.is_none() || model.model == Path::new(DEFAULT_MODEL),
         "--from-scratch makes a new network, so it takes no --model"
@@ -43,5 +43,10 @@ pub fn run(Arguments { training, model, schedule }: Arguments, progress: &Progre
         "the held-out loss went from {:.5} to {:.5} in {} steps{rest}",
         trained.first_loss, trained.last_loss, trained.steps
     ));
-    terminal::print(training.output.display())
+    let Trained { steps, first_loss, last_loss } = trained;
+    let path = training.output.to_string_lossy();
+    out.print(
+        &path,
+        serde_json::json!({"path": path, "steps": steps, "first_loss": first_loss, "last_loss": last_loss}),
+    )
 }

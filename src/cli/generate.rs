@@ -1,25 +1,31 @@
 //! `fewstep generate`.
 
 use std::io::Write;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use ndarray::{ArrayView4, Axis};
+use ndarray::{Array4, ArrayView4};
 use ndarray_npy::{WriteNpyError, WriteNpyExt};
+use serde_json::json;
 
+use super::animation::Animation;
 use super::output::{Destination, Format};
-use super::{ModelArguments, terminal};
+use super::provenance::{self, Command};
+use super::{ModelArguments, Results};
 use crate::error::require;
 use crate::pipeline::picture::{self, Grid};
-use crate::pipeline::{Recipe, photo};
+use crate::pipeline::{Hooks, Preview, Recipe, photo};
 
-use crate::{Backend, Model, Progress, Request, Sampler, ScheduleOptions, Spacing, Variance};
+use crate::pipeline::Pipeline;
+use crate::{Progress, Request, Sampler, ScheduleOptions, Spacing, Variance};
 
 /// With no output named, a model whose images are this small shows a grid of them, enlarged.
 const SMALL_SIDE: usize = 64;
 const SHOWCASE_COUNT: usize = 16;
 const SHOWCASE_SIDE: usize = 192;
+const MOST_PIXELS: usize = 1 << 28;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -75,86 +81,160 @@ pub struct Arguments {
     /// A picture of the same size that is white where to repaint, and black where to keep
     #[arg(long, value_name = "IMAGE", requires = "init_image")]
     mask: Option<PathBuf>,
+    /// Show each pixel of a PNG as a square of this side [default: 1, or more for the grid of 16]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=192))]
+    enlarge: Option<u8>,
+    /// Also save the denoising as an animation: name.gif
+    #[arg(long, value_name = "FILE")]
+    animation: Option<PathBuf>,
     #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
     schedule: ScheduleOptions,
 }
 
-pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
-    let Arguments { output, batch_count, seed, steps, sampler, spacing, eta, degree, variance, .. } = arguments;
-    let mut request = Request {
-        count: batch_count.unwrap_or(1),
-        seed,
-        steps,
-        sampler,
-        spacing,
-        eta,
-        degree,
-        variance,
-        prompt: arguments.prompt,
-        negative_prompt: arguments.negative_prompt,
-        cfg_scale: arguments.cfg_scale,
-        ..Default::default()
-    };
-    request.choices()?;
-    let (destination, format) = Destination::new(output.as_deref())?;
-    let mut model = arguments.model.load(arguments.schedule, progress)?;
+impl Arguments {
+    fn request(&self) -> Request {
+        let &Self { seed, steps, sampler, spacing, eta, degree, variance, cfg_scale, .. } = self;
+        let (count, prompt, negative_prompt) =
+            (self.batch_count.unwrap_or(1), self.prompt.clone(), self.negative_prompt.clone());
+        Request {
+            count,
+            seed,
+            steps,
+            sampler,
+            spacing,
+            eta,
+            degree,
+            variance,
+            prompt,
+            negative_prompt,
+            cfg_scale,
+            ..Default::default()
+        }
+    }
 
+    /// The options, with every choice made, that do not differ from one file to the next.
+    fn command(&self, model: &mut Pipeline, request: &Request, recipe: &Recipe) -> Result<Command> {
+        let (mut command, choices, [_, height, width]) = (Command::default(), recipe.choices, model.shape());
+        let (ModelArguments { lora, vae, device, .. }, schedule) = (&self.model, &self.schedule);
+        let manifest = serde_json::to_vec(model.manifest())?;
+        for (option, path) in [("model", Some(&self.model.model)), ("vae", vae.as_ref())] {
+            command.add_path(option, path.map(PathBuf::as_path), &manifest)?;
+        }
+        for (option, path) in [
+            ("lora", lora),
+            ("init-image", &self.init_image),
+            ("mask", &self.mask),
+            ("scheduler-config", &schedule.scheduler_config),
+        ] {
+            command.add_path(option, path.as_deref(), &[])?;
+        }
+        macro_rules! add {
+            ($($option:literal: $value:expr),*) => { $(command.add($option, $value);)* };
+        }
+        add!("prompt": request.prompt.as_ref(), "negative-prompt": request.negative_prompt.as_ref(), "cfg-scale": recipe.cfg_scale);
+        add!("sampler": Some(choices.sampler), "steps": choices.steps, "spacing": choices.spacing, "eta": choices.eta);
+        add!("degree": choices.degree, "variance": choices.variance, "strength": choices.strength);
+        add!("width": Some(width), "height": Some(height), "beta-schedule": schedule.beta_schedule, "beta-start": schedule.beta_start);
+        add!("beta-end": schedule.beta_end, "train-timesteps": schedule.train_timesteps, "prediction": schedule.prediction);
+        let precision = model.network(request.count, recipe.head())?.precision();
+        add!("backend": Some(device.backend), "precision": Some(precision), "instructions": device.instructions);
+        Ok(command)
+    }
+}
+
+pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
+    let mut request = arguments.request();
+    request.choices()?;
+    let (destination, format) = Destination::new(arguments.output.as_deref())?;
+    require!(
+        format == Format::Png || arguments.enlarge.is_none(),
+        "--enlarge applies to a PNG, and --output is a .npy file"
+    );
+    let mut animation = arguments.animation.as_deref().map(Animation::new).transpose()?;
+
+    let mut model = arguments.model.load(arguments.schedule.clone(), progress)?;
     let shape @ [channels, height, width] = model.shape();
     if let Some(path) = &arguments.init_image {
         request.strength = arguments.strength;
         read_start(&mut request, path, arguments.mask.as_deref(), shape, progress)?;
     }
     require!(
-        format == Format::Npy || picture::color_type(channels).is_some(),
-        "this model's images have {channels} channels, which a PNG cannot hold; give --output a .npy file"
+        format == Format::Npy && animation.is_none() || picture::color_type(channels).is_some(),
+        "this model's images have {channels} channels, which a PNG cannot hold; give --output a .npy file, and no --animation"
     );
-    let mut enlargement = 1;
-    if output.is_none() && batch_count.is_none() && height.max(width) <= SMALL_SIDE {
-        (request.count, enlargement) = (SHOWCASE_COUNT, SHOWCASE_SIDE / height.max(width));
+    let mut enlargement = arguments.enlarge.map_or(1, usize::from);
+    if arguments.output.is_none() && arguments.batch_count.is_none() && height.max(width) <= SMALL_SIDE {
+        request.count = SHOWCASE_COUNT;
+        enlargement = arguments.enlarge.map_or(SHOWCASE_SIDE / height.max(width), usize::from);
     }
     let each_file = if matches!(destination, Destination::Pattern { .. }) { 1 } else { request.count };
     let recipe = model.resolve(&request, each_file > 1)?;
-    let steps = recipe.plan.levels.len();
-    let settings = settings(&mut model, &request, &recipe, arguments.model.device.backend)?;
+    let (steps, pixels) = (recipe.plan.levels.len(), height * width * enlargement * enlargement);
+    require!(
+        enlargement == 1 || each_file * pixels <= MOST_PIXELS,
+        "--enlarge is {enlargement}, which makes more than {MOST_PIXELS} pixels; lower it"
+    );
+    animation.iter().try_for_each(|animation| animation.check(request.count, steps, pixels))?;
 
-    let start = Instant::now();
+    let command = (format == Format::Png)
+        .then(|| arguments.command(&mut model, &request, &recipe))
+        .transpose()?
+        .unwrap_or_default();
+    let settings = provenance::settings(&mut model, &request, &recipe, arguments.model.device.backend)?;
     let save = |first: usize, contents: &dyn Fn(&mut dyn Write) -> Result<()>| {
-        terminal::print(destination.write(first, contents)?.display())
+        let (path, seed) = (destination.write(first, contents)?, request.seed.wrapping_add(first as u64));
+        out.print(path.display(), json!({"path": path.to_string_lossy(), "seed": seed, "count": each_file, "steps": steps, "sampler": recipe.choices.sampler}))
     };
-    match format {
-        Format::Png => {
-            let mut grid = Grid::new(each_file, shape, enlargement);
-            model.follow(&recipe, &request, None, |number, image| {
-                grid.place(number % each_file, image);
-                if (number + 1) % each_file != 0 {
-                    return Ok(());
-                }
-                let first = number + 1 - each_file;
-                let parameters = format!(
-                    "Steps: {steps}, Seed: {}, Batch size: {each_file}, {settings}",
-                    seed.wrapping_add(first as u64)
-                );
-                save(first, &|file| grid.write_png(file, &parameters))
-            })?;
+    let (start, is_animated) = (Instant::now(), animation.is_some());
+    let mut watcher = |preview: Preview| {
+        animation.iter_mut().for_each(|animation| animation.record(&preview));
+        ControlFlow::Continue(())
+    };
+    let (hooks, mut finished) =
+        (Hooks { watcher: if is_animated { Some(&mut watcher) } else { None }, stand_in: None }, Vec::new());
+    let (mut grid, mut images) = (None, Vec::new());
+    model.follow(&recipe, &request, hooks, |number, image| {
+        finished.extend(is_animated.then(|| image.to_owned()));
+        match format {
+            Format::Png => {
+                grid.get_or_insert_with(|| Grid::new(each_file, shape, enlargement)).place(number % each_file, image)
+            }
+            Format::Npy => images.extend(image),
         }
-        Format::Npy if each_file == 1 => model.follow(&recipe, &request, None, |number, image| {
-            save(number, &|file| write_npy(image.insert_axis(Axis(0)), file))
-        })?,
-        Format::Npy => {
-            let images = model.gather(&recipe, &request)?;
-            save(0, &|file| write_npy(images.view(), file))?;
-        }
-    }
-    let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let (images, steps) = (counted(request.count, "image"), counted(steps, "step"));
+        let Some(first) = (number + 1).checked_sub(each_file).filter(|first| first % each_file == 0) else {
+            return Ok(());
+        };
+        let Some(grid) = &grid else {
+            let images = Array4::from_shape_vec((each_file, channels, height, width), std::mem::take(&mut images))?;
+            return save(first, &|file| write_npy(images.view(), file));
+        };
+        let (seed, mut command) = (request.seed.wrapping_add(first as u64), command.clone());
+        [("seed", seed), ("batch-count", each_file as u64), ("enlarge", enlargement as u64)]
+            .into_iter()
+            .for_each(|(option, value)| command.add(option, Some(value)));
+        let (parameters, command) = (
+            format!("Steps: {steps}, Seed: {seed}, Batch size: {each_file}, {settings}"),
+            serde_json::to_string(&command)?,
+        );
+        save(first, &|file| grid.write_png(file, &[("parameters", &parameters), (provenance::KEYWORD, &command)]))
+    })?;
     let seconds = start.elapsed().as_secs_f64();
+    if let Some(animation) = animation {
+        out.path(animation.write(&mut model, &finished, enlargement)?)?;
+    }
+
+    let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let method = match recipe.choices.spacing {
         Some(spacing) => format!("{} ({spacing} spacing)", recipe.choices.sampler),
         None => "the fitted solver".into(),
     };
-    progress.note(&format!("made {images} in {seconds:.2} s, with {steps} of {method}"));
+    progress.note(&format!(
+        "made {} in {seconds:.2} s, with {} of {method}",
+        counted(request.count, "image"),
+        counted(steps, "step")
+    ));
     Ok(())
 }
 
@@ -198,38 +278,4 @@ fn write_npy(images: ArrayView4<f32>, file: &mut dyn Write) -> Result<()> {
         WriteNpyError::Io(error) => error.into(),
         other => other.into(),
     })
-}
-
-/// All that decides the images besides the step count and the seed, as `Name: value` pairs.
-fn settings(model: &mut Model, request: &Request, recipe: &Recipe, backend: Backend) -> Result<String> {
-    let (choices, precision) = (recipe.choices, model.network(request.count, recipe.head())?.precision());
-    let (manifest, [_, height, width]) = (model.manifest(), model.shape());
-    let mut pairs = vec![format!("Sampler: {}", choices.sampler)];
-    pairs.extend(choices.spacing.map(|spacing| format!("Spacing: {spacing}")));
-    pairs.extend(choices.eta.map(|eta| format!("Eta: {eta}")));
-    pairs.extend(choices.degree.map(|degree| format!("Degree: {degree}")));
-    pairs.extend(choices.variance.map(|variance| format!("Variance: {variance}")));
-    pairs.extend(recipe.cfg_scale.map(|scale| format!("CFG scale: {scale}")));
-    for (name, text) in [("Prompt", &request.prompt), ("Negative prompt", &request.negative_prompt)] {
-        pairs.extend(
-            text.as_ref().map(|text| serde_json::to_string(text).map(|text| format!("{name}: {text}"))).transpose()?,
-        );
-    }
-    pairs.extend(choices.strength.map(|strength| format!("Strength: {strength}")));
-    pairs.push(format!(
-        "Size: {width}x{height}, Model: {}, Model hash: {}",
-        quoted(&manifest.name)?,
-        &manifest.weights_hash[..16]
-    ));
-    if *model.schedule().config() != manifest.schedule {
-        pairs.push(format!("Schedule: {}", quoted(&serde_json::to_string(model.schedule().config())?)?));
-    }
-    pairs.push(format!("Backend: {backend}, Precision: {precision}, Version: fewstep {}", env!("CARGO_PKG_VERSION")));
-    Ok(pairs.join(", "))
-}
-
-/// A value that could be taken for more pairs is a JSON string.
-fn quoted(text: &str) -> Result<String> {
-    let is_plain = !text.contains(|letter: char| ",:\"".contains(letter) || letter.is_control());
-    Ok(if is_plain { text.into() } else { serde_json::to_string(text)? })
 }

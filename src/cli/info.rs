@@ -8,24 +8,25 @@ use indicatif::DecimalBytes;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
-use super::terminal;
+use super::{Results, provenance, terminal};
 use crate::backend::ort;
 use crate::bundle::{Bundle, PACKED, cache, tables};
 use crate::export::Source;
 use crate::kernels::level2_cache_bytes;
-use crate::{Backend, DEFAULT_MODEL, Defaults, DeviceOptions, InstructionSet, Manifest, tune};
+use crate::{Backend, DEFAULT_MODEL, Defaults, DeviceOptions, InstructionSet, Manifest, Progress, tune};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   fewstep info
-  fewstep info -m my-bundle --json")]
+  fewstep info -m my-bundle --json
+  fewstep info picture.png")]
 pub struct Arguments {
     /// A bundle, a diffusers folder, an .onnx file or a Hugging Face id
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     model: PathBuf,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    /// A picture that fewstep made, to print the command that makes it again
+    #[arg(conflicts_with = "model")]
+    picture: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -74,7 +75,16 @@ impl Folder {
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
+    if let Some(picture) = &arguments.picture {
+        let words = provenance::command(picture, progress)?;
+        // A prompt may have several lines.
+        let lines: Vec<String> = shlex::try_join(words.iter().map(String::as_str))?
+            .split('\n')
+            .map(|line| terminal::plain(&line.replace(['\t', '\r'], " ")))
+            .collect();
+        return out.print(lines.join("\n"), serde_json::json!({"command": words}));
+    }
     let source = Source::find(&arguments.model)?;
     let folder = match source {
         // A machine with no home folder has no cache to look in.
@@ -111,7 +121,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         backends: backends.collect(),
         caches: caches.map(|folder| Folder::measure(&folder)).collect(),
     };
-    terminal::print(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.text() })
+    out.print(report.text(), &report)
 }
 
 fn fitted_steps(bundle: &Bundle) -> Result<Vec<usize>> {

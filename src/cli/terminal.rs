@@ -1,6 +1,7 @@
 //! Progress bars, notes and results.
 
 use std::io::{ErrorKind, Write};
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
@@ -54,11 +55,25 @@ fn bar(stage: Stage, done: u64, total: u64) -> ProgressBar {
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
-/// Prints a result. A reader that has had enough, such as `head`, is no failure.
-pub fn print(text: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write to standard output"),
+/// Where results go: to standard output, as text or as one line of JSON each.
+#[derive(Clone, Copy)]
+pub struct Results {
+    pub json: bool,
+}
+
+impl Results {
+    /// A reader that has had enough, such as `head`, is no failure.
+    pub fn print(self, text: impl std::fmt::Display, value: impl serde::Serialize) -> Result<()> {
+        let line = if self.json { serde_json::to_string(&value)? } else { text.to_string() };
+        match writeln!(std::io::stdout(), "{line}") {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            result => result.context("cannot write to standard output"),
+        }
+    }
+
+    /// A file or folder that was written.
+    pub fn path(self, path: &Path) -> Result<()> {
+        self.print(path.display(), serde_json::json!({"path": path.to_string_lossy()}))
     }
 }
 

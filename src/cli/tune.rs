@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use serde_json::json;
 
-use super::{ModelArguments, terminal};
-use crate::tune::{self, Effort, Subject};
+use super::{ModelArguments, Results};
+use crate::tune::{self, Effort, Outcome, Subject};
 use crate::{InvalidRequest, Progress, ScheduleOptions, Variance};
 
 #[derive(clap::Args)]
@@ -47,7 +48,7 @@ pub struct Arguments {
     schedule: ScheduleOptions,
 }
 
-pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
+pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
     if let Some(head) = arguments.variance.filter(|&variance| variance != Variance::Analytic) {
         return Err(InvalidRequest(format!(
             "--variance {head} is trained, not estimated; use `fewstep finetune --variance {head}`"
@@ -67,25 +68,21 @@ pub fn run(arguments: Arguments, progress: &Progress) -> Result<()> {
                 rounds: arguments.refine,
             },
         )?;
-        terminal::print(format_args!(
-            "mean PSNR against the accurate image, on {} seeds that were not fitted on:",
-            outcome.seeds
-        ))?;
-        terminal::print(format_args!(
-            "{:6.1} dB  the new solver\n{:6.1} dB  {}",
-            outcome.fitted_db, outcome.rival_db, outcome.rival
-        ))?;
-        terminal::print(
-            outcome
-                .path
-                .map_or("it does not win, so it was not kept".into(), |path| format!("kept as {}", path.display())),
+        let Outcome { seeds, fitted_db, rival, rival_db, path } = outcome;
+        let path = path.map(|path| path.display().to_string());
+        let verdict =
+            path.as_ref().map_or("it does not win, so it was not kept".into(), |path| format!("kept as {path}"));
+        let scores = format!("{fitted_db:6.1} dB  the new solver\n{rival_db:6.1} dB  {rival}");
+        out.print(
+            format!(
+                "mean PSNR against the accurate image, on {seeds} seeds that were not fitted on:\n{scores}\n{verdict}"
+            ),
+            json!({"path": path, "seeds": seeds, "fitted_db": fitted_db, "rival": rival, "rival_db": rival_db}),
         )?;
     }
     if arguments.variance.is_some() {
-        terminal::print(format_args!(
-            "kept as {}",
-            tune::estimate_variances(&mut subject, arguments.data.as_deref())?.display()
-        ))?;
+        let path = tune::estimate_variances(&mut subject, arguments.data.as_deref())?.display().to_string();
+        out.print(format!("kept as {path}"), json!({"path": path}))?;
     }
     Ok(())
 }

@@ -18,8 +18,8 @@ pub fn write(bundle: &Bundle, schedule: &ScheduleConfig, destination: &Path) -> 
     );
     ensure!(schedule.blur.is_none(), "diffusers has no scheduler for --process blurring");
     files::require_free(destination)?;
-    let mut staging =
-        files::partial_folder(files::parent(destination)).with_context(|| files::cannot_write(destination))?;
+    let staging =
+        files::PartialFolder::new(files::parent(destination)).with_context(|| files::cannot_write(destination))?;
     let write_json = |file: &str, value: Value| {
         let path = staging.path().join(file);
         std::fs::create_dir_all(files::parent(&path)).with_context(|| files::cannot_write(destination))?;
@@ -45,7 +45,5 @@ pub fn write(bundle: &Bundle, schedule: &ScheduleConfig, destination: &Path) -> 
     let weights = bundle.denoiser().verified_weights()?;
     let named = weights.shapes().map(|(name, shape)| (name.to_owned(), shape_of(name, shape), weights.values(name)));
     tensors::write(&staging.path().join(format!("{unet}diffusion_pytorch_model.safetensors")), named.collect(), &[])?;
-    std::fs::rename(staging.path(), destination).with_context(|| files::cannot_write(destination))?;
-    staging.disable_cleanup(true);
-    Ok(())
+    staging.keep_as(destination)
 }

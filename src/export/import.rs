@@ -68,7 +68,7 @@ pub fn write(
 ) -> Result<Written> {
     let graph = model.graph.get_or_insert_default();
     let converted = adapt_interface(graph, inputs, output, progress)
-        .and_then(|()| move_weights(graph, files::parent(path), &mut writer, progress));
+        .and_then(|()| move_weights(graph, path, &mut writer, progress));
     converted.with_context(|| format!("cannot use {}", path.display()))?;
     writer.finish(&model)
 }
@@ -153,7 +153,7 @@ fn rename(graph: &mut GraphProto, names: &HashMap<String, String>) {
 }
 
 /// Moves the weights to the bundle's file, and every other tensor into the graph.
-fn move_weights(graph: &mut GraphProto, folder: &Path, writer: &mut NetworkWriter, progress: &Progress) -> Result<()> {
+fn move_weights(graph: &mut GraphProto, path: &Path, writer: &mut NetworkWriter, progress: &Progress) -> Result<()> {
     graph.node.retain_mut(|node| {
         let value =
             node.attribute.first_mut().filter(|_| node.op_type == "Constant").and_then(|attribute| attribute.t.take());
@@ -161,11 +161,15 @@ fn move_weights(graph: &mut GraphProto, folder: &Path, writer: &mut NetworkWrite
         graph.initializer.push(TensorProto { name: name.clone(), ..tensor });
         false
     });
+    ensure!(
+        !onnx::has_nested_external(graph),
+        "a tensor within one of its nodes is stored in another file; export it with those in the graph"
+    );
     let (mut mappings, total) = (HashMap::new(), graph.initializer.len());
     for (done, tensor) in graph.initializer.iter_mut().enumerate() {
         let (shape, len) = onnx::shape(tensor)?;
         if onnx::is_external(tensor) {
-            tensor.raw_data = external_bytes(tensor, folder, &mut mappings)?.into();
+            tensor.raw_data = external_bytes(tensor, path, &mut mappings)?.into();
             (tensor.data_location, tensor.external_data) = (None, Vec::new());
             mappings.values().for_each(|file| files::release(file, 0..file.len()));
         }
@@ -189,18 +193,19 @@ fn move_weights(graph: &mut GraphProto, folder: &Path, writer: &mut NetworkWrite
     Ok(())
 }
 
-fn external_bytes<'a>(
-    tensor: &TensorProto,
-    folder: &Path,
-    mappings: &'a mut HashMap<String, Mmap>,
-) -> Result<&'a [u8]> {
+fn external_bytes<'a>(tensor: &TensorProto, graph: &Path, mappings: &'a mut HashMap<String, Mmap>) -> Result<&'a [u8]> {
     let (name, location) = (&tensor.name, onnx::external_field(tensor, "location").unwrap_or_default());
-    // Links are followed, since the hub's cache is made of them.
-    let is_inside =
-        Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    ensure!(is_inside, "tensor `{name}` is stored at {location}, outside the model's folder");
     if !mappings.contains_key(location) {
-        mappings.insert(location.into(), files::map(&folder.join(location))?);
+        let is_plain =
+            Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(is_plain, "tensor `{name}` is stored at {location}, outside the model's folder");
+        let file = files::parent(graph).join(location);
+        let target = file.canonicalize().with_context(|| format!("cannot open {}", file.display()))?;
+        // In the hub's cache, the graph and its data are both links into one folder of blobs.
+        let is_inside = target.starts_with(files::parent(graph).canonicalize()?)
+            || target.parent() == graph.canonicalize()?.parent();
+        ensure!(is_inside, "tensor `{name}` is stored at {location}, which is a link to outside the model's folder");
+        mappings.insert(location.into(), files::map(&target)?);
     }
     let bytes = || {
         let rest = mappings[location].get(onnx::external_field(tensor, "offset").unwrap_or("0").parse().ok()?..)?;

@@ -62,7 +62,7 @@ impl ScheduleOptions {
 
 /// A model as the user named it.
 pub enum Source {
-    Bundle(Bundle),
+    Bundle(Box<Bundle>),
     Diffusers(PathBuf),
     Onnx(PathBuf),
     Hub(String),
@@ -74,7 +74,7 @@ impl Source {
         let has_extension =
             |wanted: &str| model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted));
         if model.join(MANIFEST).is_file() {
-            Bundle::open(model).map(Self::Bundle)
+            Bundle::open(model).map(|bundle| Self::Bundle(bundle.into()))
         } else if model.is_dir() {
             Ok(Self::Diffusers(model.into()))
         } else if model.is_file() && has_extension("onnx") {
@@ -154,7 +154,7 @@ impl Source {
         }
         let staged = writer.describe(manifest).with_context(|| format!("cannot export {}", self.name()))?;
         // What `tune` has learnt about these weights goes with them.
-        let origin = if let Self::Bundle(bundle) = self { bundle } else { &staged };
+        let origin = if let Self::Bundle(bundle) = self { &**bundle } else { &staged };
         if !cache::holds(destination) {
             Tables::new(origin, origin.manifest().sample_shape, &origin.manifest().schedule)
                 .copy_to(staged.folder())?;

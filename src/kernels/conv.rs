@@ -139,9 +139,18 @@ impl Conv {
         assert!(filters.algorithm == Algorithm::Direct || (filters.kernel, self.stride) == ([3, 3], [1, 1]));
         assert_eq!(weights.len(), filters.packed_len(layout));
         assert!(scratch.len() >= self.scratch_len(engine, pool.threads()));
+        assert!(
+            output.bias.len() == padded(filters.outputs)
+                && (!filters.gated
+                    || filters.algorithm == Algorithm::Direct && filters.outputs.is_multiple_of(padded(1) * 2))
+        );
         let blocking = self.blocking(engine);
-        let epilogue =
-            Epilogue::new(output, self.size[0] * self.size[1], padded(filters.outputs), self.blocks(blocking));
+        let epilogue = Epilogue::new(
+            output,
+            self.size[0] * self.size[1],
+            padded(filters.outputs) >> usize::from(filters.gated),
+            self.blocks(blocking),
+        );
         let job = Job { conv: self, input, epilogue, depth: filters.depth() };
         // SAFETY: every length is checked above, and an engine's instructions exist.
         dispatch!(narrow engine.with(filters.layout(layout)), A => unsafe {

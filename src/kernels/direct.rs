@@ -96,13 +96,19 @@ impl Method for Direct {
                 |pixel| corner.add(offsets[pixel]),
             );
         }
-        let first = panel * panel_width;
-        for channel in (first..job.epilogue.stride().min(first + panel_width)).step_by(A::Vector::LANES) {
+        let (gated, written) = (conv.filters.gated, panel_width >> usize::from(conv.filters.gated));
+        let first = panel * written;
+        for channel in (first..job.epilogue.stride().min(first + written)).step_by(A::Vector::LANES) {
             let mut writer = job.epilogue.writer::<A::Vector>(channel);
             for y in 0..height {
                 let start = (block.origin[0] + y) * conv.size[1] + block.origin[1];
                 for x in 0..width {
-                    writer.put(start + x, A::Vector::load(sums.add((y * width + x) * panel_width + channel - first)));
+                    let from = sums.add((y * width + x) * panel_width + channel - first);
+                    if gated {
+                        writer.put_gated(start + x, A::Vector::load(from), A::Vector::load(from.add(written)));
+                    } else {
+                        writer.put(start + x, A::Vector::load(from));
+                    }
                 }
             }
             writer.finish(block.index);

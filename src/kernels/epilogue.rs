@@ -2,6 +2,7 @@
 
 use super::buffer::Disjoint;
 use super::norm::{MOMENT_ROWS, Moments};
+use super::pointwise::Activation;
 use super::vector::Vector;
 
 /// Where a convolution's result goes: `values = (result + bias + residual) * gain`.
@@ -9,7 +10,7 @@ pub struct Output<'a> {
     pub values: &'a mut [f32],
     /// Room for the statistics that a later norm needs, or empty.
     pub moments: &'a mut [f32],
-    /// One value for each padded channel.
+    /// One value for each padded channel of the filters.
     pub bias: &'a [f32],
     pub residual: Option<&'a [f32]>,
     pub gain: f32,
@@ -20,25 +21,25 @@ pub struct Output<'a> {
 pub(super) struct Epilogue<'a> {
     values: Disjoint,
     moments: Option<Disjoint>,
+    stride: usize,
     bias: &'a [f32],
     residual: Option<&'a [f32]>,
     gain: f32,
 }
-
 impl<'a> Epilogue<'a> {
     pub fn new(output: Output<'a>, pixels: usize, stride: usize, blocks: usize) -> Self {
         let Output { values, moments, bias, residual, gain } = output;
-        assert!(values.len() == pixels * stride && bias.len() == stride);
+        assert!(values.len() == pixels * stride && bias.len() >= stride);
         assert!(residual.is_none_or(|residual| residual.len() == values.len()));
         assert!(moments.is_empty() || moments.len() == blocks * MOMENT_ROWS * stride);
         let moments = (!moments.is_empty()).then(|| Disjoint::new(moments));
-        Self { values: Disjoint::new(values), moments, bias, residual, gain }
+        Self { values: Disjoint::new(values), moments, stride, bias, residual, gain }
     }
 
     /// The padded channel count.
     #[inline(always)]
     pub fn stride(&self) -> usize {
-        self.bias.len()
+        self.stride
     }
 
     /// # Safety
@@ -60,8 +61,19 @@ pub(super) struct Writer<'a, V> {
 impl<V: Vector> Writer<'_, V> {
     #[inline(always)]
     pub unsafe fn put(&mut self, pixel: usize, result: V) {
+        self.put_biased(pixel, result + self.bias);
+    }
+
+    /// The gates' biases follow the values'.
+    #[inline(always)]
+    pub unsafe fn put_gated(&mut self, pixel: usize, result: V, gate: V) {
+        let gate = gate + V::load(self.to.bias.as_ptr().add(self.to.stride + self.channel));
+        self.put_biased(pixel, (result + self.bias) * Activation::Gelu.at(gate).0);
+    }
+
+    #[inline(always)]
+    unsafe fn put_biased(&mut self, pixel: usize, mut value: V) {
         let at = pixel * self.to.stride() + self.channel;
-        let mut value = result + self.bias;
         if let Some(residual) = self.to.residual {
             value = value + V::load(residual.as_ptr().add(at));
         }

@@ -48,6 +48,9 @@ pub struct Filters {
     pub algorithm: Algorithm,
     /// An encoding of fewer bits than the engine's own.
     pub narrow: Option<Encoding>,
+    /// Whether the first half of the outputs is multiplied by the GELU of the second. Each panel then
+    /// holds a run of both halves, which are whole lines.
+    pub gated: bool,
 }
 
 impl Filters {
@@ -130,7 +133,12 @@ impl Filters {
             V::compile(#[inline(always)] || {
                 let (gathered, panel) = (scratch.at(thread * part), packed.at(task * panel_len));
                 for column in (0..layout.panel).step_by(V::LANES) {
-                    self.gather::<V>(weights, (panels.start + task) * layout.panel + column, gathered);
+                    let (number, half) = (panels.start + task, layout.panel / 2);
+                    let first = match self.gated {
+                        true => column / half * self.outputs / 2 + number * half + column % half,
+                        false => number * layout.panel + column,
+                    };
+                    self.gather::<V>(weights, first, gathered);
                     match self.algorithm {
                         Algorithm::Direct => self.pack_taps::<V>(layout, gathered, panel, column),
                         Algorithm::Winograd2 => self.pack_points::<V, 4>(layout, gathered, panel, column),

@@ -32,7 +32,7 @@ impl Activation {
 
     /// The value and the slope.
     #[inline(always)]
-    fn at<V: Vector>(self, x: V) -> (V, V) {
+    pub(super) fn at<V: Vector>(self, x: V) -> (V, V) {
         let (zero, one) = (x.constant(0.0), x.constant(1.0));
         let is_positive = one.min(zero.max(x * x.constant(1e30)));
         match self {

@@ -189,7 +189,7 @@ proptest! {
     ) {
         let map = reading.expected();
         let size = [0, 1].map(|axis| (map.shape()[axis + 1] + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1);
-        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, algorithm };
+        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, gated: false, algorithm };
         let conv = Conv { filters, stride, padding, size };
         let weights = random((outputs, map.dim().0, kernel[0], kernel[1]), reading.seed + 2);
         let bias = random((outputs, 1, 1), reading.seed + 3);
@@ -260,6 +260,7 @@ fn sum_by_product((engine, narrow): (Engine, Option<Encoding>), values: &[f32]) 
         kernel: [1, 1],
         transposed: true,
         narrow,
+        gated: false,
         algorithm: Algorithm::Direct,
     };
     let conv = Conv { filters, stride: [1, 1], padding: [0, 0], size: [1, 1] };
@@ -327,7 +328,7 @@ proptest! {
     ) {
         let map = reading.expected();
         let size = [0, 1].map(|axis| (map.shape()[axis + 1] + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1);
-        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, algorithm: Algorithm::Direct };
+        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, gated: false, algorithm: Algorithm::Direct };
         let conv = Conv { filters, stride, padding, size };
         let gradients: Vec<Map> = (0..images as u32).map(|image| random((outputs, size[0], size[1]), reading.seed + 2 + image)).collect();
         let expected = reference::weight_gradient(&conv, &map, &gradients.iter().fold(&gradients[0] * 0.0, |sum, gradient| sum + gradient));

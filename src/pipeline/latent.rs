@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ndarray::ArrayView2;
 
-use super::Model;
+use super::Pipeline;
 use crate::bundle::{CODEBOOK, Role};
 
 /// The mean of an image's latent, and its deviation if the encoder gives one.
@@ -12,7 +12,7 @@ pub struct Encoded {
     pub deviation: Vec<f32>,
 }
 
-impl Model {
+impl Pipeline {
     pub(crate) fn encode(&mut self, image: Vec<f32>) -> Result<Encoded> {
         let Some(scale) = self.manifest().latent.as_ref().map(|latent| latent.scale) else {
             return Ok(Encoded { mean: image, deviation: Vec::new() });

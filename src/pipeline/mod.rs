@@ -1,6 +1,7 @@
-//! Noise → denoise → image. The library's front door.
+//! Noise → denoise → decode: prompts, guidance, and pictures in and out.
 
 pub mod album;
+mod custom;
 mod guide;
 mod latent;
 mod memory;
@@ -8,11 +9,16 @@ mod model;
 mod networks;
 pub mod photo;
 pub mod picture;
+mod preview;
 mod prompt;
 mod recipe;
 mod request;
+mod stages;
 
+pub use custom::sample;
 pub use guide::{Guidance, Guide};
-pub use model::{DEFAULT_MODEL, LoadOptions, Model};
+pub use model::{DEFAULT_MODEL, LoadOptions, Model, save_png};
+pub use preview::Preview;
 pub use recipe::Recipe;
 pub use request::Request;
+pub use stages::{Hooks, Pipeline};

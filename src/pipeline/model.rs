@@ -1,30 +1,20 @@
-//! A loaded model.
+//! The library's front door.
 
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use ndarray::{Array4, ArrayView3, Axis};
+use ndarray::{Array3, Array4, ArrayView3, ArrayView4};
 
-use super::networks::Networks;
-use super::prompt::Tokenizer;
-use super::{Guide, Recipe, Request};
-use crate::backend::{Backend, DeviceOptions, Network};
-use crate::bundle::tables::Tables;
-use crate::bundle::{Bundle, Manifest, Role};
+use super::picture::Grid;
+use super::{Hooks, Pipeline, Preview, Request};
+use crate::bundle::files;
 use crate::error::require;
-use crate::export::{ScheduleOptions, Source, derive};
-use crate::process::{Schedule, ScheduleConfig};
-use crate::sampler::{Executor, Generator, Variance};
-use crate::{InvalidRequest, NotFinite, Precision, Progress, Stage};
+use crate::{DeviceOptions, Manifest, Progress, ScheduleOptions};
 
 /// The model that the command line uses unless it is given another.
 pub const DEFAULT_MODEL: &str = "google/ddpm-cifar10-32";
-
-/// The most values that are held at once: a gigabyte of them.
-const MOST_VALUES: usize = 1 << 28;
-/// The most images that are denoised together, and the most pixels in them.
-const GROUP: usize = 16;
-const GROUP_PIXELS: usize = 1 << 18;
 
 /// How to load a model. Start from `LoadOptions::default()`, since fields may be added.
 #[derive(Clone, Debug, Default)]
@@ -46,196 +36,88 @@ pub struct LoadOptions {
 }
 
 /// A diffusion model at one image size.
+///
+/// Threads can share one. Their requests take turns, since each uses all of the model's own threads,
+/// so a callback must not call the model that is calling it.
 pub struct Model {
-    pub(super) networks: Networks,
-    pub(super) tokenizer: Option<Tokenizer>,
-    schedule: Schedule,
-    sample_shape: [usize; 3],
-}
-
-fn schedule(config: ScheduleConfig) -> Result<Schedule> {
-    Ok(Schedule::new(config).map_err(|error| InvalidRequest(error.to_string()))?)
+    manifest: Manifest,
+    shape: [usize; 3],
+    pipeline: Mutex<Pipeline>,
 }
 
 impl Model {
     /// Opens a bundle, a diffusers or optimum folder, an ONNX file or a hub id. All but a bundle are
     /// exported to the cache on first use.
     pub fn load(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
-        options.device.check()?;
-        Self::from_bundle(Source::find(model.as_ref())?.bundle(&options.progress)?, options)
+        let pipeline = Pipeline::load(model, options)?;
+        Ok(Self { manifest: pipeline.manifest().clone(), shape: pipeline.shape(), pipeline: Mutex::new(pipeline) })
     }
 
-    pub(crate) fn from_bundle(mut bundle: Bundle, options: LoadOptions) -> Result<Self> {
-        let LoadOptions { mut device, progress, .. } = options;
-        let manifest = bundle.manifest();
-        let mut shape = manifest.image_shape(manifest.sample_shape);
-        for (side, wanted, option) in [(1, options.height, "--height"), (2, options.width, "--width")] {
-            let (own, wanted) = (shape[side], wanted.unwrap_or(shape[side]));
-            require!(
-                manifest.size_multiple.is_some() || wanted == own,
-                "{option} is {wanted}, but this model's graph is fixed at {own}"
-            );
-            manifest.check_side(option, wanted).map_err(InvalidRequest)?;
-            shape[side] = wanted;
-        }
-        let sample_shape = [manifest.sample_shape[0], shape[1] / manifest.factor(), shape[2] / manifest.factor()];
-        let schedule = schedule(options.schedule.apply(&manifest.schedule)?)?;
-        if device.backend == Backend::Cpu && !device.low_memory {
-            device.low_memory = super::memory::is_short(manifest.parameters, shape, device.precision, &progress);
-        }
-        if let Some(adapter) = &options.lora {
-            bundle = derive::with_adapter(&bundle, adapter)?;
-        }
-        if let Some(autoencoder) = &options.vae {
-            bundle = derive::with_autoencoder(&bundle, autoencoder, &progress)?;
-        }
-        Ok(Self { networks: Networks::new(bundle, device, progress), tokenizer: None, schedule, sample_shape })
+    fn pipeline(&self) -> MutexGuard<'_, Pipeline> {
+        // A callback that panics leaves nothing that the next request relies on.
+        self.pipeline.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// What the model's bundle says about it.
     pub fn manifest(&self) -> &Manifest {
-        self.bundle().manifest()
+        &self.manifest
     }
 
     /// The channels, height and width of its images.
     pub fn shape(&self) -> [usize; 3] {
-        self.manifest().image_shape(self.sample_shape)
-    }
-
-    /// The shape of what is denoised: its latents, or else its images.
-    pub(crate) fn sample_shape(&self) -> [usize; 3] {
-        self.sample_shape
-    }
-
-    pub(crate) fn sample_len(&self) -> usize {
-        self.sample_shape.iter().product()
-    }
-
-    pub(crate) fn schedule(&self) -> &Schedule {
-        &self.schedule
-    }
-
-    pub(crate) fn bundle(&self) -> &Bundle {
-        &self.networks.bundle
-    }
-
-    pub(crate) fn device(&self) -> &DeviceOptions {
-        &self.networks.device
-    }
-
-    pub(crate) fn progress(&self) -> &Progress {
-        &self.networks.progress
-    }
-
-    pub(crate) fn tables(&self) -> Tables {
-        Tables::new(self.bundle(), self.sample_shape, self.schedule.config())
-    }
-
-    pub(crate) fn networks(&mut self) -> &mut Networks {
-        &mut self.networks
-    }
-
-    /// The denoiser, started for `count` images at a time unless it is already running.
-    pub(crate) fn network(&mut self, count: usize, head: Option<Variance>) -> Result<&mut dyn Network> {
-        let signature = self.manifest().signature(self.sample_shape, head);
-        self.networks.get(Role::Denoiser, signature, count)
-    }
-
-    /// Replaces the bundle by one of the same shape, and the schedule.
-    pub(crate) fn change(&mut self, bundle: Bundle, config: &ScheduleConfig) -> Result<()> {
-        self.schedule = schedule(config.clone())?;
-        self.networks = Networks::new(bundle, self.device().clone(), self.progress().clone());
-        Ok(())
-    }
-
-    /// Refuses a request that this model cannot serve, without starting the denoiser.
-    pub(crate) fn resolve(&mut self, request: &Request, all_at_once: bool) -> Result<Recipe> {
-        request.choices()?;
-        let most = (MOST_VALUES / self.shape().iter().product::<usize>()).max(1);
-        require!(
-            !all_at_once || request.count <= most,
-            "--batch-count is {}, but at most {most} such images fit in one result; write them one by one, with a pattern such as img_%03d.png",
-            request.count
-        );
-        Recipe::new(request, self)
+        self.shape
     }
 
     /// The images as `[count, channels, height, width]`, from about −1 to 1 and not clipped.
-    pub fn generate(&mut self, request: &Request) -> Result<Array4<f32>> {
-        let recipe = self.resolve(request, true)?;
-        self.gather(&recipe, request)
+    pub fn generate(&self, request: &Request) -> Result<Array4<f32>> {
+        self.gather(request, Hooks::default())
     }
 
-    /// [`Self::follow`] into one array, for a recipe that was resolved for all images at once.
-    pub(crate) fn gather(&mut self, recipe: &Recipe, request: &Request) -> Result<Array4<f32>> {
-        let [channels, height, width] = self.shape();
-        let mut images = Array4::zeros((request.count, channels, height, width));
-        self.follow(recipe, request, None, |number, image| {
-            images.index_axis_mut(Axis(0), number).assign(&image);
-            Ok(())
-        })?;
-        Ok(images)
+    /// [`Self::generate`], calling `watcher` for each image after each evaluation. If that breaks,
+    /// the request fails with [`Interrupted`](crate::Interrupted), and the model can serve the next.
+    pub fn generate_watched(
+        &self,
+        request: &Request,
+        mut watcher: impl FnMut(Preview) -> ControlFlow<()>,
+    ) -> Result<Array4<f32>> {
+        self.gather(request, Hooks { watcher: Some(&mut watcher), stand_in: None })
+    }
+
+    fn gather(&self, request: &Request, hooks: Hooks) -> Result<Array4<f32>> {
+        let mut pipeline = self.pipeline();
+        let recipe = pipeline.resolve(request, true)?;
+        pipeline.gather(&recipe, request, hooks)
     }
 
     /// Passes each image and its number to `receive`, so that memory does not grow with their count.
     pub fn generate_each(
-        &mut self,
+        &self,
         request: &Request,
         receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
     ) -> Result<()> {
-        let recipe = self.resolve(request, false)?;
-        self.follow(&recipe, request, None, receive)
+        let mut pipeline = self.pipeline();
+        let recipe = pipeline.resolve(request, false)?;
+        pipeline.follow(&recipe, request, Hooks::default(), receive)
     }
 
-    /// Makes the request's count of images, from its seed on, by `recipe`. A `stand_in` takes the denoiser's place.
-    pub(crate) fn follow(
-        &mut self,
-        recipe: &Recipe,
-        request: &Request,
-        mut stand_in: Option<&mut dyn Network>,
-        mut receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
-    ) -> Result<()> {
-        let (shape, sample_len, progress) = (self.shape(), self.sample_len(), self.progress().clone());
-        let (count, steps, is_shown) = (request.count, recipe.plan.levels.len(), stand_in.is_none());
-        let group = (GROUP_PIXELS / (shape[1] * shape[2])).clamp(1, GROUP).min(count);
-        let mut executor = Executor::new(&recipe.plan, sample_len, group);
-        for first in (0..count).step_by(group) {
-            let network: &mut dyn Network = match &mut stand_in {
-                Some(network) => &mut **network,
-                None => self.network(group, recipe.head())?,
-            };
-            let (numbers, precision) = (first..count.min(first + group), network.precision());
-            let mut generators: Vec<_> =
-                numbers.clone().map(|number| Generator::new(request.seed.wrapping_add(number as u64))).collect();
-            let mut guide = Guide::new(network, sample_len, recipe.guidance.as_ref(), recipe.variances.as_ref());
-            let report = |done: usize| {
-                if is_shown {
-                    progress.advance(Stage::Sample, first * steps + done * numbers.len(), count * steps);
-                }
-                progress.check()
-            };
-            report(0)?;
-            let samples = executor.run(&mut guide, &mut generators, |step| report(step + 1)).map_err(|error| {
-                let remedy = if precision != Precision::F32 {
-                    "try --precision f32"
-                } else {
-                    "check the model's weights and schedule"
-                };
-                error.downcast().map_or_else(
-                    |other| other,
-                    |NotFinite(what)| NotFinite(format!("{what}, in {precision} precision; {remedy}")).into(),
-                )
-            })?;
-            for (number, sample) in numbers.zip(samples.chunks_exact(sample_len)) {
-                let mut image = self.decode(sample)?;
-                // An autoencoder changes every pixel a little.
-                if let Some((start, mask)) = request.image.as_ref().zip(request.mask.as_ref()) {
-                    let kept = image.iter_mut().zip(start).zip(mask.iter().cycle()).filter(|(_, repaints)| !**repaints);
-                    kept.for_each(|((pixel, start), _)| *pixel = *start);
-                }
-                receive(number, ArrayView3::from_shape(shape, &image)?)?;
-            }
-        }
-        Ok(())
+    /// The image that a [`Preview::estimate`] stands for.
+    pub fn decode(&self, estimate: ArrayView3<f32>) -> Result<Array3<f32>> {
+        let mut pipeline = self.pipeline();
+        let shape = pipeline.sample_shape();
+        require!(
+            estimate.shape() == shape,
+            "the estimate has the shape {:?}, but the model's is {shape:?}",
+            estimate.shape()
+        );
+        Ok(Array3::from_shape_vec(self.shape, pipeline.decode(&estimate.iter().copied().collect::<Vec<_>>())?)?)
     }
+}
+
+/// Writes images of 1 to 4 channels as one PNG; several make a grid. The file is whole or as it was.
+pub fn save_png(images: ArrayView4<f32>, path: impl AsRef<Path>) -> Result<()> {
+    let (count, channels, height, width) = images.dim();
+    require!(!images.is_empty(), "there is no image to save in {}", path.as_ref().display());
+    let mut grid = Grid::new(count, [channels, height, width], 1);
+    images.outer_iter().enumerate().for_each(|(number, image)| grid.place(number, image));
+    files::write_whole(path.as_ref(), |file| grid.write_png(file, &[]))
 }

@@ -40,17 +40,28 @@ impl Grid {
         }
     }
 
-    /// Writes a PNG that carries `parameters` as text.
-    pub fn write_png(&self, to: &mut dyn Write, parameters: &str) -> Result<()> {
+    pub fn to_rgba(&self) -> image::RgbaImage {
+        let (height, width, channels) = self.pixels.dim();
+        image::RgbaImage::from_fn(width as u32, height as u32, |x, y| {
+            let level = |channel: usize| self.pixels[[y as usize, x as usize, channel]];
+            let [red, green, blue] = [0, 1, 2].map(|channel| level(if channels < 3 { 0 } else { channel }));
+            image::Rgba([red, green, blue, if channels % 2 == 0 { level(channels - 1) } else { u8::MAX }])
+        })
+    }
+
+    /// Writes a PNG that carries these texts, each under its keyword.
+    pub fn write_png(&self, to: &mut dyn Write, texts: &[(&str, &str)]) -> Result<()> {
         let (height, width, channels) = self.pixels.dim();
         let mut bytes = Vec::new();
         let mut encoder = png::Encoder::new(&mut bytes, width.try_into()?, height.try_into()?);
         encoder.set_color(color_type(channels).context("a PNG has 1 to 4 channels")?);
         // Every reader shows the older kind of chunk, but it holds only Latin-1.
-        if parameters.is_ascii() {
-            encoder.add_text_chunk("parameters".into(), parameters.into())?;
-        } else {
-            encoder.add_itxt_chunk("parameters".into(), parameters.into())?;
+        for &(keyword, text) in texts {
+            if text.is_ascii() {
+                encoder.add_text_chunk(keyword.into(), text.into())?;
+            } else {
+                encoder.add_itxt_chunk(keyword.into(), text.into())?;
+            }
         }
         encoder.write_header()?.write_image_data(self.pixels.as_slice().context("the grid is not contiguous")?)?;
         Ok(to.write_all(&bytes)?)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Guidance, Model};
+use super::{Guidance, Pipeline};
 use crate::bundle::Role;
 use crate::error::require;
 
@@ -14,7 +14,7 @@ pub type Tokenizer = tokenizers::Tokenizer;
 #[cfg(not(feature = "text"))]
 pub type Tokenizer = std::convert::Infallible;
 
-impl Model {
+impl Pipeline {
     #[cfg(feature = "text")]
     fn tokenise(&mut self, text: &str) -> Result<Vec<u32>> {
         let (file, denoiser) = (crate::bundle::TOKENIZER, self.bundle().denoiser());

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use ndarray::Array2;
 
 use super::guide::{Guidance, Variances};
-use super::{Model, Request};
+use super::{Pipeline, Request};
 use crate::InvalidRequest;
 use crate::bundle::tables;
 use crate::error::require;
@@ -25,7 +25,7 @@ pub struct Recipe {
 
 impl Recipe {
     /// Refuses a request that the model cannot serve, and then encodes its prompts and its image.
-    pub fn new(request: &Request, model: &mut Model) -> Result<Self> {
+    pub fn new(request: &Request, model: &mut Pipeline) -> Result<Self> {
         let cfg_scale = model.cfg_scale(request.cfg_scale)?;
         let (choices, mut plan) = plan(request.choices()?, model, cfg_scale)?;
         if model.manifest().latent.is_some() && !model.schedule().config().clip_sample {
@@ -51,7 +51,7 @@ impl Recipe {
     }
 }
 
-fn plan(mut choices: Choices, model: &Model, cfg_scale: Option<f64>) -> Result<(Choices, Plan)> {
+fn plan(mut choices: Choices, model: &Pipeline, cfg_scale: Option<f64>) -> Result<(Choices, Plan)> {
     let (schedule, shape, defaults) = (model.schedule(), model.sample_shape(), model.manifest().defaults.as_ref());
     if let Some(blur) = Blur::new(schedule, shape) {
         return choices.plan_blurring(schedule, blur);
@@ -77,7 +77,7 @@ fn plan(mut choices: Choices, model: &Model, cfg_scale: Option<f64>) -> Result<(
     choices.plan(schedule)
 }
 
-fn variances(variance: Variance, model: &Model, cfg_scale: Option<f64>) -> Result<Variances> {
+fn variances(variance: Variance, model: &Pipeline, cfg_scale: Option<f64>) -> Result<Variances> {
     if variance != Variance::Analytic {
         let has_head = model.manifest().variance_heads.contains(&variance);
         require!(
@@ -94,7 +94,7 @@ fn variances(variance: Variance, model: &Model, cfg_scale: Option<f64>) -> Resul
     table.map(Variances::Table).context(InvalidRequest(missing.into()))
 }
 
-fn check_start(request: &Request, shape: [usize; 3]) -> Result<()> {
+pub fn check_start(request: &Request, shape: [usize; 3]) -> Result<()> {
     if let Some(image) = &request.image {
         require!(
             image.shape() == shape,
@@ -119,7 +119,7 @@ fn check_start(request: &Request, shape: [usize; 3]) -> Result<()> {
 }
 
 /// The places in a sample of `shape` that stand for no pixel that is repainted.
-fn kept_values(mask: &Array2<bool>, [channels, height, _]: [usize; 3]) -> Vec<usize> {
+pub fn kept_values(mask: &Array2<bool>, [channels, height, _]: [usize; 3]) -> Vec<usize> {
     let factor = mask.nrows() / height;
     let kept: Vec<bool> =
         mask.exact_chunks((factor, factor)).into_iter().map(|square| square.iter().all(|repaints| !repaints)).collect();

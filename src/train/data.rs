@@ -11,10 +11,11 @@ use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 
 use super::Training;
+use crate::Stage;
 use crate::bundle::files;
+use crate::pipeline::Pipeline;
 use crate::pipeline::{album, photo};
 use crate::sampler::Generator;
-use crate::{Model, Stage};
 
 const MOST_HELD_OUT: usize = 32;
 
@@ -35,7 +36,7 @@ pub struct Dataset {
 
 impl Dataset {
     /// `near` is a folder on the disk that is to hold the decoded pictures.
-    pub fn read(model: &mut Model, training: &Training, near: &Path) -> Result<Self> {
+    pub fn read(model: &mut Pipeline, training: &Training, near: &Path) -> Result<Self> {
         let (shape, progress, folder) = (model.shape(), model.progress().clone(), &training.data);
         let shared = training
             .prompt
@@ -128,7 +129,7 @@ impl Dataset {
 }
 
 /// The text of the `.txt` file beside a picture, and its token ids.
-fn read_caption(model: &mut Model, picture: &Path) -> Result<(String, Vec<u32>)> {
+fn read_caption(model: &mut Pipeline, picture: &Path) -> Result<(String, Vec<u32>)> {
     let path = ["txt", "TXT", "Txt"]
         .map(|extension| picture.with_extension(extension))
         .into_iter()

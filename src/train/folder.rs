@@ -13,7 +13,8 @@ use crate::bundle::tables::Tables;
 use crate::bundle::{BundleWriter, Role, cache, files, head_output, onnx};
 use crate::error::require;
 use crate::export::{adapter, derive};
-use crate::{InvalidRequest, Model, Variance};
+use crate::pipeline::Pipeline;
+use crate::{InvalidRequest, Variance};
 
 const FORMAT_VERSION: u64 = 1;
 const TRAINING: &str = "training";
@@ -99,7 +100,7 @@ impl RunFolder {
     }
 
     /// Creates the folder, or checks that the run in it is this one.
-    pub fn begin(&mut self, identity: Identity, model: &Model, state: &mut State) -> Result<()> {
+    pub fn begin(&mut self, identity: Identity, model: &Pipeline, state: &mut State) -> Result<()> {
         if let Some((run, _)) = &self.held {
             return run.identity.difference(&identity).map_or(Ok(()), |option| {
                 let output = self.output.display();
@@ -116,7 +117,7 @@ impl RunFolder {
     }
 
     /// Makes the moving average the folder's model.
-    pub fn publish(&self, model: &Model, state: &mut State) -> Result<()> {
+    pub fn publish(&self, model: &Pipeline, state: &mut State) -> Result<()> {
         let writer = BundleWriter::within(&self.files(), &self.output)?;
         self.write_model(&writer, model, state, self.held.as_ref().and_then(|(run, _)| run.identity.variance))?;
         writer.update()
@@ -125,7 +126,7 @@ impl RunFolder {
     fn write_model(
         &self,
         writer: &BundleWriter,
-        model: &Model,
+        model: &Pipeline,
         state: &mut State,
         head: Option<Variance>,
     ) -> Result<()> {

@@ -24,8 +24,9 @@ use self::run::Run;
 use self::trainer::Trainer;
 use crate::error::require;
 use crate::export::{Source, derive};
+use crate::pipeline::Pipeline;
 use crate::process::USUAL_BLUR;
-use crate::{Backend, LoadOptions, Model};
+use crate::{Backend, LoadOptions};
 
 pub use options::{Process, Training};
 pub use run::Trained;
@@ -48,7 +49,7 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
         Some(config) => derive::untrained(config, training.seed, &progress)?,
         None => Source::find(model.as_ref())?.bundle(&progress)?,
     };
-    let mut model = Model::from_bundle(source, options)?;
+    let mut model = Pipeline::from_bundle(source, options)?;
     let mut training = training.clone();
     if model.manifest().text.is_some() && training.variance.is_none() {
         require!(

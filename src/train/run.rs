@@ -12,7 +12,8 @@ use super::{Training, checkpoint};
 use crate::bundle::files;
 use crate::pipeline::picture::{self, Grid};
 
-use crate::{Interrupted, Model, NotFinite, Request, Spacing, Stage};
+use crate::pipeline::{Hooks, Pipeline};
+use crate::{Interrupted, NotFinite, Request, Spacing, Stage};
 
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 /// Training gets at least this many times as long as looking takes.
@@ -31,7 +32,7 @@ pub struct Trained {
 }
 
 pub struct Run<'a> {
-    model: Model,
+    model: Pipeline,
     training: &'a Training,
     trainer: Trainer<'a>,
     data: Dataset,
@@ -44,7 +45,7 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn resume(
-        model: Model,
+        model: Pipeline,
         training: &'a Training,
         mut trainer: Trainer<'a>,
         data: Dataset,
@@ -165,13 +166,17 @@ impl<'a> Run<'a> {
         }
         let recipe = self.model.resolve(&request, false)?;
         let mut grid = Grid::new(request.count, shape, (SIDE / across / height.max(width)).max(1));
-        self.model.follow(&recipe, &request, Some(&mut self.trainer), |number, image| {
-            grid.place(number, image);
-            Ok(())
-        })?;
+        self.model.follow(
+            &recipe,
+            &request,
+            Hooks { stand_in: Some(&mut self.trainer), watcher: None },
+            |number, image| {
+                grid.place(number, image);
+                Ok(())
+            },
+        )?;
         let (step, folder) = (self.trainer.state.step, self.folder.files());
         let path = folder.join(format!("samples-{step:06}.png"));
-        files::write_whole(&path, |file| grid.write_png(file, &format!("Training step: {step}")))
-            .context("cannot save the samples")
+        files::write_whole(&path, |file| grid.write_png(file, &[])).context("cannot save the samples")
     }
 }

@@ -8,10 +8,10 @@ use super::Training;
 use super::data::Dataset;
 use super::objective::{Batch, Objective};
 use super::state::State;
-use crate::Model;
 use crate::backend::cpu::tape::{Tape, Wanted};
 use crate::backend::{Network, Precision};
 use crate::bundle::head_output;
+use crate::pipeline::Pipeline;
 
 use crate::kernels::gradient::{AdamW, sum_of_squares};
 use crate::sampler::Generator;
@@ -32,7 +32,7 @@ pub struct Trainer<'a> {
 }
 
 /// The tape for a run, which is refused here if the network cannot be differentiated.
-pub fn tape(model: &Model, training: &Training) -> Result<Tape> {
+pub fn tape(model: &Pipeline, training: &Training) -> Result<Tape> {
     let (manifest, head) = (model.manifest(), training.variance.map(head_output));
     // Stable Diffusion's adapters are on its attention's projections, as diffusers trains them.
     let tensors = |name: &str| {
@@ -51,7 +51,7 @@ pub fn tape(model: &Model, training: &Training) -> Result<Tape> {
 }
 
 impl<'a> Trainer<'a> {
-    pub fn new(model: &Model, training: &'a Training, tape: Tape) -> Result<Self> {
+    pub fn new(model: &Pipeline, training: &'a Training, tape: Tape) -> Result<Self> {
         Ok(Self {
             state: State::new(
                 model.bundle().denoiser().verified_weights()?,

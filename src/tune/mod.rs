@@ -12,11 +12,12 @@ use anyhow::Result;
 
 use crate::backend::Network;
 use crate::error::require;
+use crate::pipeline::Pipeline;
 use crate::pipeline::{Guidance, Guide};
 use crate::sampler::Denoiser;
-use crate::{Model, NotFinite, Progress, Stage};
+use crate::{NotFinite, Progress, Stage};
 
-pub use solver::{Effort, fit_solver};
+pub use solver::{Effort, Outcome, fit_solver};
 pub use variance::estimate_variances;
 
 /// The most evaluations that a solver is fitted for.
@@ -39,7 +40,7 @@ const PROMPTS: [&str; 8] = [
 
 /// A model, and the guidance that it is tuned under.
 pub struct Subject<'a> {
-    model: &'a mut Model,
+    model: &'a mut Pipeline,
     cfg_scale: Option<f64>,
     /// Image `i` of each group takes number `i` of these, and so on around.
     guidance: Vec<Guidance>,
@@ -48,7 +49,7 @@ pub struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    pub fn new(model: &'a mut Model, mut prompts: Vec<String>, cfg_scale: Option<f64>) -> Result<Self> {
+    pub fn new(model: &'a mut Pipeline, mut prompts: Vec<String>, cfg_scale: Option<f64>) -> Result<Self> {
         require!(
             model.schedule().config().blur.is_none(),
             "this model is of blurring diffusion, which has one sampler and nothing to tune"

@@ -10,11 +10,12 @@ use nalgebra::{DMatrix, DVector};
 
 use super::regression::{dot, gram};
 use super::teacher::Teacher;
+use crate::Stage;
 use crate::backend::cpu::tape::{Tape, Wanted};
 use crate::bundle::Weights;
+use crate::pipeline::Pipeline;
 use crate::process::{Basis, Schedule};
 use crate::sampler::{FittedSolver, add_scaled};
-use crate::{Model, Stage};
 
 const BATCH: usize = 8;
 /// How far one step of Adam moves a state, as a share of its distance from the teacher's.
@@ -49,7 +50,7 @@ pub struct Refiner<'a> {
 }
 
 /// Starts the tape, which is refused if the network cannot be differentiated.
-pub fn tape(model: &Model) -> Result<Tape> {
+pub fn tape(model: &Pipeline) -> Result<Tape> {
     let wanted = Wanted { tensors: &|_| false, keeps: false, inputs: true, batch: BATCH, budget: 200 << 20 };
     Tape::new(
         &model.bundle().denoiser(),
@@ -60,7 +61,7 @@ pub fn tape(model: &Model) -> Result<Tape> {
 }
 
 impl<'a> Refiner<'a> {
-    pub fn new(model: &Model, tape: Tape, teacher: &'a Teacher, solver: FittedSolver) -> Result<Self> {
+    pub fn new(model: &Pipeline, tape: Tape, teacher: &'a Teacher, solver: FittedSolver) -> Result<Self> {
         let (schedule, basis) = (model.schedule().clone(), Basis::new(model.sample_shape(), &solver.bands)?);
         Ok(Self {
             tape,
@@ -227,7 +228,7 @@ impl<'a> Refiner<'a> {
     }
 
     /// Takes `rounds` steps of Adam, each on a batch of these trajectories.
-    pub fn refine(mut self, model: &Model, trajectories: Range<usize>, rounds: usize) -> Result<FittedSolver> {
+    pub fn refine(mut self, model: &Pipeline, trajectories: Range<usize>, rounds: usize) -> Result<FittedSolver> {
         let mut draws = trajectories.cycle();
         let directions = self.directions(&draws.clone().take(MEASURED_BATCHES * BATCH).collect::<Vec<_>>())?;
         let (steps, mut adam) = (self.clean.len(), Adam::default());

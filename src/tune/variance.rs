@@ -7,10 +7,11 @@ use anyhow::Result;
 use super::teacher::Teacher;
 use super::{GROUP, Metered, Subject};
 use crate::bundle::tables;
+use crate::pipeline::Pipeline;
 use crate::pipeline::{album, photo};
 use crate::process::{Rounding, Schedule};
 use crate::sampler::{CleanVariances, Denoiser, Generator};
-use crate::{Model, Spacing, Stage};
+use crate::{Spacing, Stage};
 
 const IMAGES: usize = 4 * GROUP;
 const TIMES: usize = 32;
@@ -31,7 +32,7 @@ pub fn estimate_variances(subject: &mut Subject, data: Option<&Path>) -> Result<
 }
 
 /// Pictures spread evenly over the folder's files, and repeated if there are too few.
-fn read_pictures(model: &mut Model, folder: &Path) -> Result<Vec<f32>> {
+fn read_pictures(model: &mut Pipeline, folder: &Path) -> Result<Vec<f32>> {
     let (mut paths, mut images) = (Vec::new(), Vec::new());
     let mut skipped = album::for_each_picture(folder, false, |path, _| {
         paths.push(path);

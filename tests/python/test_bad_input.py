@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 
 from common import generate, run
-from networks import edit_json
+from networks import edit_json, pictures
 
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 
@@ -39,6 +39,10 @@ def files_of_at_most(size):
         (["-W", 15], ["--width", "multiple of 2"]),
         (["-H", 100_000], ["--height", 4096]),
         (["-t", 0], ["--threads"]),
+        (["--instructions", "portable", "--precision", "int8"], ["--precision int8"]),
+        (["--backend", "ort", "--low-memory"], ["--low-memory"]),
+        (["--animation", "out.mp4"], ["--animation", ".gif"]),
+        (["--enlarge", 2, "-o", "out.npy"], ["--enlarge"]),
         (["-o", "out.jpg"], ["--output", ".png"]),
         (["--beta-end", 2], ["beta_end"]),
         (["--instructions", "portable", "--precision", "half"], ["--precision"]),
@@ -51,13 +55,13 @@ def test_a_wrong_call(refused, tiny, options, words):
 @pytest.mark.parametrize(
     ("file", "changes", "words"),
     [
-        ("unet/config.json", {"_class_name": "UNet2DConditionModel"}, ["UNet2DConditionModel"]),
+        ("unet/config.json", {"_class_name": "UNet1DModel"}, ["UNet1DModel"]),
         ("unet/config.json", {"act_fn": "mish"}, ["act_fn", "mish"]),
         ("unet/config.json", {"down_block_types": ["SkipDownBlock2D"] * 2}, ["down_block_types", "SkipDownBlock2D"]),
         ("unet/config.json", {"num_class_embeds": 10}, ["num_class_embeds"]),
         ("unet/config.json", {"out_channels": 6}, ["out_channels"]),
         ("unet/config.json", {"block_out_channels": [16, 32]}, ["shape", "config.json"]),
-        ("unet/config.json", {"layers_per_block": 10**12}, ["no tensor"]),
+        ("unet/config.json", {"layers_per_block": 10**12}, ["layers_per_block"]),
         ("unet/config.json", {"add_attention": False}, ["mid_block.attentions.0"]),
         ("unet/config.json", {"norm_num_groups": 5}, ["norm_num_groups"]),
         ("unet/config.json", {"attention_head_dim": 0}, ["attention_head_dim"]),
@@ -118,8 +122,8 @@ def test_a_damaged_or_newer_bundle(binary, refused, tiny, tmp_path):
         refused(["generate", "-m", bundle], ["denoiser.weights", "damaged"])
     (bundle / "denoiser.onnx").write_bytes((bundle / "denoiser.onnx").read_bytes()[:999])
     refused(["generate", "-m", bundle], ["denoiser.onnx", "damaged"])
-    edit_json(bundle / "fewstep.json", format_version=2)
-    refused(["generate", "-m", bundle], ["format_version 2", "update"])
+    edit_json(bundle / "fewstep.json", format_version=3)
+    refused(["generate", "-m", bundle], ["format_version 3", "update"])
 
 
 def test_a_full_disk(binary, refused, tiny):
@@ -156,3 +160,15 @@ def test_two_processes_can_fill_one_cache(binary, tiny):
     processes = [subprocess.Popen([binary, "generate", "-m", tiny, "-o", f"{n}.npy"]) for n in range(3)]
     assert [process.wait() for process in processes] == [0] * 3
     assert np.array_equal(np.load("0.npy"), np.load("2.npy"))
+
+
+def test_a_full_disk_loses_no_checkpoint(binary, tiny):
+    train = [binary, "finetune", "-m", tiny, "--data", pictures("data", 1), "-o", "run", "--iterations", "4"]
+    run(*train, "--stop-at", 1)
+    saved = Path("run/training/checkpoint.bin").read_bytes()
+    result = subprocess.run(
+        [*train, "--stop-at", "2"], capture_output=True, preexec_fn=files_of_at_most(len(saved) // 2)
+    )
+    assert result.returncode == 1 and b"free space" in result.stderr
+    assert Path("run/training/checkpoint.bin").read_bytes() == saved
+    run(*train)

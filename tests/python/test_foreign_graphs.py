@@ -72,7 +72,7 @@ def test_either_exporter_s_graph_is_fused_and_right(binary, dynamo, timestep, ch
     )
 
 
-def test_weights_outside_the_model_s_folder_are_not_read(refused):
+def test_weights_outside_the_model_s_folder_are_not_read(binary, refused):
     write_onnx(unet(), torch.tensor([1.5]))
     Path("inner").mkdir()
     model = onnx.load("model.onnx")
@@ -82,6 +82,13 @@ def test_weights_outside_the_model_s_folder_are_not_read(refused):
             entry.value = entry.value.replace("model.data", "../model.data")
     Path("inner/model.onnx").write_bytes(model.SerializeToString())
     refused(["generate", "-m", "inner/model.onnx"], ["../model.data", "outside"])
+    Path("inner/model.onnx").write_bytes(Path("model.onnx").read_bytes())
+    Path("inner/model.data").symlink_to("../model.data")
+    refused(["generate", "-m", "inner/model.onnx"], ["model.data", "link to outside"])
+    # The hub's cache makes both of them links.
+    Path("inner/model.onnx").unlink()
+    Path("inner/model.onnx").symlink_to("../model.onnx")
+    assert generate(binary, "-m", "inner/model.onnx", "--steps", 1).shape == (1, 3, 16, 16)
 
 
 def test_any_module_becomes_a_bundle(binary):

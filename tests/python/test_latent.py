@@ -34,7 +34,9 @@ def is_close(images, expected):
 @pytest.mark.parametrize("name", ["small-1", "small-2"])
 def test_text_to_image_is_diffusers(binary, name):
     made = saved(name)
-    expected = pipelines.image(made, 3, prompt=PROMPT, negative_prompt="fog", num_inference_steps=4, width=48, height=24)
+    expected = pipelines.image(
+        made, 3, prompt=PROMPT, negative_prompt="fog", num_inference_steps=4, width=48, height=24
+    )
     options = ["-m", "model", "-p", PROMPT, "-n", "fog", "-W", 48, "-H", 24, *DDIM, 4]
     images = generate(binary, *options, "-b", 2)
     assert is_close(images[:1], expected) and is_close(generate(binary, *options, "--backend", "ort"), expected)
@@ -92,7 +94,6 @@ def test_the_tiny_autoencoder_takes_the_large_one_s_place(binary, refused):
 
 def test_a_large_image_is_decoded_exactly_in_bounded_memory(binary):
 
-
     made = pipelines.pipeline("small-ldm")
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 6, "up_block_types": ("UpDecoderBlock2D",) * 6}
     made.vqvae = diffusers.VQModel(block_out_channels=(32,) * 6, norm_num_groups=4, **blocks)
@@ -121,7 +122,14 @@ def test_token_ids_are_transformers(binary, name, form):
         return pipelines.image(made, 3, prompt=prompt, guidance_scale=1, num_inference_steps=1)
 
     assert psnr(expected("a " * 30 + "b"), expected("a " * 30 + "c")) < 70
-    for prompt in ["", "The CAT's  hat,\t(no. 42)!! Wow!", "Café cafe\u0301 ÅNGSTRÖM İ", "🐈‍⬛ 猫 ❤️", "-x <|endoftext|> y", "a " * 75]:
+    for prompt in [
+        "",
+        "The CAT's  hat,\t(no. 42)!! Wow!",
+        "Café cafe\u0301 ÅNGSTRÖM İ",
+        "🐈‍⬛ 猫 ❤️",
+        "-x <|endoftext|> y",
+        "a " * 75,
+    ]:
         assert psnr(generate(binary, *options, "-p", prompt), expected(prompt)) >= 85, prompt
 
 
@@ -144,10 +152,10 @@ class Part(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("opset", "timestep", "encoded"), [(14, torch.tensor([1]), "latent_sample"), (17, torch.tensor(1.0), "latent_parameters")]
+    ("opset", "timestep", "encoded"),
+    [(14, torch.tensor([1]), "latent_sample"), (17, torch.tensor(1.0), "latent_parameters")],
 )
 def test_a_folder_in_optimum_s_layout_runs_with_our_fusions(binary, opset, timestep, encoded):
-
 
     made, start = saved("small-1"), pictures("data", 1, 32) / "0.png"
     shutil.copytree("model", "onnx", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -161,23 +169,46 @@ def test_a_folder_in_optimum_s_layout_runs_with_our_fusions(binary, opset, times
         return distribution.sample() if encoded == "latent_sample" else distribution.parameters
 
     for folder, part, inputs, output in [
-        ("text_encoder", Part(made.text_encoder, lambda net, ids: net(ids)[0]), {"input_ids": torch.ones(1, 77).int()}, "last_hidden_state"),
-        ("unet", Part(made.unet, lambda net, *inputs: net(*inputs).sample), {"sample": latent, "timestep": timestep, "encoder_hidden_states": context}, "out_sample"),
+        (
+            "text_encoder",
+            Part(made.text_encoder, lambda net, ids: net(ids)[0]),
+            {"input_ids": torch.ones(1, 77).int()},
+            "last_hidden_state",
+        ),
+        (
+            "unet",
+            Part(made.unet, lambda net, *values: net(*values).sample),
+            {"sample": latent, "timestep": timestep, "encoder_hidden_states": context},
+            "out_sample",
+        ),
         ("vae_decoder", Part(made.vae, lambda vae, z: vae.decode(z).sample), {"latent_sample": latent}, "sample"),
         ("vae_encoder", Part(made.vae, encode), {"sample": torch.randn(1, 3, 32, 32)}, encoded),
     ]:
         axes = {name: planes if value.ndim == 4 else {0: "batch_size"} for name, value in inputs.items() if value.ndim}
         path, names = f"onnx/{folder}/model.onnx", {"input_names": list(inputs), "output_names": [output]}
-        torch.onnx.export(part.eval(), tuple(inputs.values()), path, **names, dynamic_axes=axes, opset_version=opset, dynamo=False)
-    onnx.save(onnx.load("onnx/unet/model.onnx"), "onnx/unet/model.onnx", save_as_external_data=True, location="model.onnx_data")
+        torch.onnx.export(
+            part.eval(), tuple(inputs.values()), path, **names, dynamic_axes=axes, opset_version=opset, dynamo=False
+        )
+    onnx.save(
+        onnx.load("onnx/unet/model.onnx"),
+        "onnx/unet/model.onnx",
+        save_as_external_data=True,
+        location="model.onnx_data",
+    )
 
     options = ["-p", PROMPT, "-W", 40, *DDIM, 4]
     expected = generate(binary, "-m", "model", *options)
     for backend in ("cpu", "ort"):
         assert is_close(generate(binary, "-m", "onnx", "--backend", backend, *options), expected)
-    repainted = [generate(binary, "-m", model, "-i", start, "--strength", 0.4, *options) for model in ("onnx", "onnx", "model")]
+    repainted = [
+        generate(binary, "-m", model, "-i", start, "--strength", 0.4, *options) for model in ("onnx", "onnx", "model")
+    ]
     assert np.array_equal(*repainted[:2]) and (encoded == "latent_sample" or is_close(*repainted[1:]))
-    for network, unfused in [("denoiser", {"MatMul", "Softmax", "Erf"}), ("decoder", {"MatMul", "Softmax"}), ("text", {"Gemm"})]:
+    for network, unfused in [
+        ("denoiser", {"MatMul", "Softmax", "Erf"}),
+        ("decoder", {"MatMul", "Softmax"}),
+        ("text", {"Gemm"}),
+    ]:
         layers = bench(binary, "-m", "onnx", "--network", network)["layers"]
         stock = set(next(layer["name"] for layer in layers if layer["kind"] == "stock tract").split(", "))
         assert not stock & ({"Conv", "InstanceNormalization"} | unfused), network
@@ -186,7 +217,18 @@ def test_a_folder_in_optimum_s_layout_runs_with_our_fusions(binary, opset, times
 
 def test_an_adapter_is_trained_on_captions_and_diffusers_loads_it(binary, refused):
     made = saved("small-2")
-    train = ["finetune", "-m", "model", "--data", pictures("data", 3, 32), "--iterations", 30, "--learning-rate", 0.01, "-o"]
+    train = [
+        "finetune",
+        "-m",
+        "model",
+        "--data",
+        pictures("data", 3, 32),
+        "--iterations",
+        30,
+        "--learning-rate",
+        0.01,
+        "-o",
+    ]
     Path("data/0.txt").write_text("the cat", "utf-8-sig")
     Path("data/1.TXT").write_text("the cat\r\n", "utf-16")
     refused([*train, "out"], ["2.png", "caption", "--prompt"])
@@ -208,7 +250,6 @@ def test_an_adapter_is_trained_on_captions_and_diffusers_loads_it(binary, refuse
 
 
 def test_the_gradients_through_a_transformer_are_peft_s(binary):
-
 
     made, start = saved("small-1"), pictures("data", 1, 32) / "0.png"
     options = ["--batch-size", 1, "--precision", "f32", "--stop-at", 1, "-p", PROMPT]
@@ -232,11 +273,27 @@ def test_the_gradients_through_a_transformer_are_peft_s(binary):
 
 def test_a_latent_model_is_trained_whole_and_both_kinds_are_tuned(binary):
     saved("small-ldm", "ldm")
-    run(binary, "finetune", "-m", "ldm", "--data", pictures("data", 2, 40), "-o", "out", "--iterations", 400, "--learning-rate", 2e-3)
+    run(
+        binary,
+        "finetune",
+        "-m",
+        "ldm",
+        "--data",
+        pictures("data", 2, 40),
+        "-o",
+        "out",
+        "--iterations",
+        400,
+        "--learning-rate",
+        2e-3,
+    )
     held_out = np.genfromtxt("out/training/loss.csv", delimiter=",", names=True)["held_out_loss"]
     assert held_out[-1] < 0.9 * held_out[0] and generate(binary, "-m", "out").shape == (1, 3, 32, 32)
     assert "kept as" in run(binary, "tune", "-m", "out", "--steps", 3, "--grids", 4)
-    saved("small-1")
+    saved("small-1", "random")
+    # A solver can be fitted only to a network that denoises.
+    train = ["--data", "data", "-p", "", "--lora-rank", 16, "--iterations", 300, "--learning-rate", 0.01]
+    run(binary, "finetune", "-m", "random", "-o", "model", *train)
     assert "kept as" in run(binary, "tune", "-m", "model", "--steps", 3, "--grids", 4, "--cfg-scale", 3)
     options = ["-m", "model", "-p", PROMPT, "-b", 4, "--cfg-scale"]
     accurate = generate(binary, *options, 3, "--sampler", "deis", "--steps", 64)

@@ -1,16 +1,19 @@
 """What `generate` writes."""
 
+import json
 import os
 import shutil
 import stat
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+import pipelines
 from common import generate, run
-from networks import save_pipeline, unet
+from networks import pictures, save_pipeline, unet
 
 
 def levels(images):
@@ -48,3 +51,71 @@ def test_the_model_s_name_stays_text_and_its_path_stays_private(binary, tiny, na
     run(binary, "generate", "-m", shutil.copytree(tiny, Path.cwd() / name), "--steps", 1, "-o", "out.png")
     parameters = Image.open("out.png").info["parameters"]
     assert written in parameters and str(Path.cwd()) not in parameters
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--steps", 2],
+        [
+            "-b",
+            3,
+            "-s",
+            5,
+            "-o",
+            "p%d.png",
+            "--sampler",
+            "sde",
+            "--eta",
+            0.3,
+            "--steps",
+            3,
+            "--beta-end",
+            0.01,
+            "-W",
+            24,
+        ],
+        ["-i", "it's 猫/0.png", "--strength", 0.4, "--steps", 2, "-o", "p.png", "--backend", "ort"],
+        ["-m", "it's 猫/latent", "-p", "-a `cat`; $HOME\n'\"", "-n", "", "--steps", 2, "-b", 2, "-o", "p.png"],
+    ],
+)
+def test_info_prints_the_command_that_makes_a_picture_again(binary, tiny, options):
+    pipelines.pipeline("small-1").save_pretrained(pictures("it's 猫", 1) / "latent")
+    model = [] if "-m" in options else ["-m", tiny]
+    picture = Path(run(binary, "generate", *model, *options).splitlines()[-1]).resolve()
+    assert str(tiny.parent).encode() not in picture.read_bytes()
+    command = run(binary, "info", picture).strip()
+    Path("elsewhere").mkdir()
+    run("sh", "-c", f"cd elsewhere && PATH={Path(binary).parent}:$PATH && {command}")
+    assert Path("elsewhere/fewstep-0001.png").read_bytes() == picture.read_bytes()
+
+
+def test_a_stranger_s_picture_cannot_name_an_output(refused):
+    for text, words in [(None, ["has none"]), ('{"options": [{"option": "output", "value": "a.png"}]}', ["option"])]:
+        chunks = PngImagePlugin.PngInfo()
+        if text:
+            chunks.add_text("fewstep", text)
+        Image.new("L", (1, 1)).save("other.png", pnginfo=chunks)
+        refused(["info", "other.png"], ["other.png", *words])
+
+
+def test_an_animation_ends_on_the_picture(binary, tiny):
+    run(binary, "generate", "-m", tiny, "--steps", 4, "-o", "still.png", "--animation", "moving.gif", "--enlarge", 2)
+    moving, still = Image.open("moving.gif"), np.asarray(Image.open("still.png")).astype(int)
+    moving.seek(4)
+    assert moving.n_frames == 5 and np.abs(np.asarray(moving.convert("RGB")) - still).mean() < 3
+
+
+def test_scripts_get_json_and_silence(binary, tiny):
+    for command, key in [
+        (["generate", "-m", tiny, "--steps", 1, "-o", "a.png"], "seed"),
+        (["export", tiny, "-o", "bundle"], "path"),
+        (["tune", "-m", tiny, "--steps", 2, "--trajectories", 4, "--grids", 1], "fitted_db"),
+        (["finetune", "-m", tiny, "--data", pictures("data", 1), "-o", "out", "--iterations", 1], "last_loss"),
+        (["bench", "-m", tiny], "median_ms"),
+        (["info", "a.png"], "command"),
+    ]:
+        result = subprocess.run([binary, *map(str, command), "--json", "--quiet"], capture_output=True, check=True)
+        assert result.stderr == b"" and key in json.loads(result.stdout)
+        assert "Examples:" in (text := run(binary, command[0], "--help")) and "\x1b" not in text
+    assert "--lora-rank" in run(binary, "completions", "bash")

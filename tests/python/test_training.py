@@ -200,7 +200,10 @@ def test_both_heads_learn_a_known_variance(binary, refused):
         Image.fromarray(((image.clip(-1, 1) + 1) * 127.5).round().astype(np.uint8)).save(f"data/{number}.png")
     # Only the first tenth of DDPM's schedule, over which the variance of the noise changes most.
     schedule = ["--beta-end", 0.004, "--train-timesteps", 100]
-    config, options = write_config(sample_size=8, block_out_channels=(32, 32)), ["--batch-size", 16, "--iterations", 600]
+    config, options = (
+        write_config(sample_size=8, block_out_channels=(32, 32)),
+        ["--batch-size", 16, "--iterations", 600],
+    )
     run(binary, "finetune", *config, *schedule, "--data", "data", "-o", "plain", *options)
     refused(["generate", "-m", "plain", "--sampler", "ddpm", "--variance", "sn"], ["finetune --variance sn"], code=2)
     finetune(binary, "plain", "--variance", "sn", *options, "--learning-rate", 3e-3, output="one")

@@ -58,7 +58,10 @@ def test_a_run_that_is_stopped_and_killed_reaches_the_same_weights(binary, tiny,
         process.wait()
     run(*broken)
     assert weights("broken") == weights("unbroken")
-    logs = [[line.split(",")[:2] for line in Path(name, "training/loss.csv").open()] for name in ("broken", "unbroken")]
+    logs = [
+        [line.split(",")[:2] for line in Path(name, "training/loss.csv").read_text().split()]
+        for name in ("broken", "unbroken")
+    ]
     assert logs[0] == logs[1] and len(logs[0]) == 402
     names = {path.name for path in Path("broken/training").iterdir()}
     assert names == {"loss.csv", "loss.svg", "run.json", "samples-000000.png", "samples-000400.png"}

@@ -101,7 +101,10 @@ pub fn spill(len: usize) -> Result<AlignedBuffer> {
 
 /// The arena without the places that are being written.
 #[derive(Clone, Copy)]
-pub struct Others<'a>(pub &'a [(usize, &'a [f32])]);
+pub struct Others<'a>(pub &'a [Piece<'a>]);
+
+/// A run of the arena, and where it starts.
+type Piece<'a> = (usize, &'a [f32]);
 
 impl<'a> Others<'a> {
     pub fn get(self, range: Range<usize>) -> &'a [f32] {
@@ -111,7 +114,7 @@ impl<'a> Others<'a> {
 }
 
 /// The `ranges`, which do not overlap, and the pieces of [`Others`].
-pub fn split<'a>(arena: &'a mut [f32], ranges: &[Range<usize>]) -> (TVec<&'a mut [f32]>, TVec<(usize, &'a [f32])>) {
+pub fn split<'a>(arena: &'a mut [f32], ranges: &[Range<usize>]) -> (TVec<&'a mut [f32]>, TVec<Piece<'a>>) {
     let mut order: TVec<usize> = (0..ranges.len()).collect();
     order.sort_by_key(|&index| ranges[index].start);
     let mut written: TVec<&mut [f32]> = ranges.iter().map(|_| Default::default()).collect();

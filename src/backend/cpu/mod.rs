@@ -16,6 +16,7 @@ mod store;
 pub mod tape;
 mod target;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -45,6 +46,14 @@ pub struct CpuNetwork {
     remembered: Vec<[Vec<f32>; 2]>,
     evaluations: u32,
     elapsed: Duration,
+}
+
+/// tract panics on some malformed graphs, which are bad input and not a fault of the program.
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        bail!("the graph is malformed ({}); export it again", text.unwrap_or("no reason is given"))
+    })
 }
 
 fn lock(machine: &Mutex<Machine>) -> MutexGuard<'_, Machine> {

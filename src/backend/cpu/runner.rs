@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use tract_onnx::pb::ModelProto;
 use tract_onnx::tract_hir::internal::*;
 
-use super::lock;
 use super::machine::Machine;
 use super::program::SEGMENT_OPERATOR;
+use super::{guarded, lock};
 use crate::bundle::Component;
 use crate::bundle::onnx::{self, Signature};
 
@@ -55,7 +55,7 @@ impl Runner {
             }
             parsed.into_optimized()?.into_runnable()?.spawn()
         };
-        let state = build().context("the CPU back end cannot run this graph; --backend ort may")?;
+        let state = guarded(build).context("the CPU back end cannot run this graph; --backend ort may")?;
         let shapes = signature.inputs.iter().map(|(_, shape)| [&[1], &shape[..]].concat()).collect();
         Ok(Self { state, shapes, stock_operators })
     }
@@ -69,7 +69,8 @@ impl Runner {
     pub fn run(&mut self, inputs: &[&[f32]]) -> Result<TVec<TValue>> {
         let tensors =
             self.shapes.iter().zip(inputs).map(|(shape, values)| Ok(Tensor::from_shape(shape, values)?.into()));
-        self.state.run(tensors.collect::<Result<_>>()?)
+        let tensors = tensors.collect::<Result<_>>()?;
+        guarded(|| self.state.run(tensors))
     }
 }
 

@@ -29,7 +29,7 @@ impl Workspace {
                 Op::Attention { attention, .. } => attention.scratch_len(engine, threads),
                 _ => 0,
             });
-            depth = depth.max(channels(&step.output)).max(step.op.inputs().iter().map(channels).sum());
+            depth = depth.max(2 * channels(&step.output)).max(step.op.inputs().iter().map(channels).sum());
         }
         Ok(Self {
             engine,
@@ -47,7 +47,7 @@ impl Workspace {
         let (values, moments) = out.split_at_mut(memory.places[step.output].values_len);
         match &step.op {
             Op::Conv(op) => {
-                let bias = &mut bias[..padded(order.channels())];
+                let bias = &mut bias[..padded(op.conv.filters.outputs)];
                 bias.fill(0.0);
                 op.biases.iter().for_each(|values| combine(bias, memory.by_channel(values), |sum, value| sum + value));
                 let residual = op.residual.map(|map| memory.values(map));

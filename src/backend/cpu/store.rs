@@ -47,13 +47,19 @@ fn read_program(file: Mmap) -> Option<(Program, ModelProto)> {
     Some((serde_json::from_str(&std::mem::take(&mut graph.doc_string)).ok()?, graph))
 }
 
+fn compile(network: &Component, signature: &Signature) -> Result<(Program, ModelProto)> {
+    let mut compiled = fuse::compile(network.graph()?, signature)?;
+    fuse::gate::fuse(&mut compiled.0);
+    Ok(compiled)
+}
+
 /// The program for this signature, and the graph that tract runs it in.
 pub fn program(network: &Component, signature: &Signature) -> Result<(Program, ModelProto)> {
     let name = program_name(network, signature)?;
     if let Some(found) = find(network, &name, read_program) {
         return Ok(found);
     }
-    let compiled = fuse::compile(network.graph()?, signature)?;
+    let compiled = compile(network, signature)?;
     // Without a cache, a start only takes a little longer.
     let _ = cache_folder()
         .and_then(|folder| cache::lock(&folder).and_then(|_lock| write_program(&folder.join(name), &compiled)));
@@ -95,7 +101,7 @@ pub fn pack_into_bundle(
 ) -> Result<()> {
     let target = Target::new(instructions, precision)?;
     let (folder, threads) = (network.folder.join(PACKED), DeviceOptions::default().thread_count());
-    let mut compiled = fuse::compile(network.graph()?, signature)?;
+    let mut compiled = compile(network, signature)?;
     std::fs::create_dir_all(&folder).with_context(|| files::cannot_write(&folder))?;
     write_program(&folder.join(program_name(network, signature)?), &compiled)?;
     let pack = Pack::lay_out(&mut compiled.0, network, target)?;

@@ -74,17 +74,19 @@ pub fn pack_tensorrt(
     OrtNetwork::start(network, signature, count, &options, progress, place).map(drop)
 }
 
-impl OrtNetwork {
-    pub fn load(
-        network: &Component,
-        signature: &Signature,
-        count: usize,
-        options: &DeviceOptions,
-        progress: &Progress,
-    ) -> Result<Self> {
-        Self::start(network, signature, count, options, progress, |name| EngineFolder::find(&network.folder, name))
-    }
+pub fn load(
+    network: &Component,
+    signature: &Signature,
+    count: usize,
+    options: &DeviceOptions,
+    progress: &Progress,
+) -> Result<Box<dyn Network + Send>> {
+    Ok(Box::new(OrtNetwork::start(network, signature, count, options, progress, |name| {
+        EngineFolder::find(&network.folder, name)
+    })?))
+}
 
+impl OrtNetwork {
     fn start(
         network: &Component,
         signature: &Signature,
@@ -105,6 +107,8 @@ impl OrtNetwork {
         let (mut model, path) = (network.graph()?, network.graph_path());
         let graph = model.graph.get_or_insert_default();
         providers::check_graph(backend, graph)?;
+        // ONNX Runtime opens the weights itself, wherever the graph says that they are.
+        let weights = network.weights()?;
         let first = graph.input.first().and_then(onnx::declared);
         let dims = first.with_context(|| network.damaged(&network.role.graph_file()))?.1.to_vec();
         // Powers of two keep the number of TensorRT engines small.
@@ -133,7 +137,7 @@ impl OrtNetwork {
         }
         // TensorRT lowers the precision itself, layer by layer.
         let session = if half && backend != Backend::Tensorrt {
-            half::convert(graph, &network.weights()?);
+            half::convert(graph, &weights);
             session.commit_from_memory(&std::mem::take(&mut model).encode_to_vec())
         } else {
             session.commit_from_file(&path)

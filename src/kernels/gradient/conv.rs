@@ -16,6 +16,7 @@ impl Conv {
                 kernel,
                 transposed: !transposed,
                 narrow: None,
+                gated: false,
                 algorithm: Algorithm::choose(kernel, [1, 1], input_size, self.filters.count()),
             },
             stride: [1, 1],

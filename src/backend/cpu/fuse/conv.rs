@@ -93,6 +93,7 @@ fn convolution<'a>(graph: &Graph<'a>, node: &'a NodeProto) -> Option<Layer<'a>> 
         kernel,
         transposed: false,
         narrow: None,
+        gated: false,
         algorithm: Algorithm::choose(kernel, stride, size, outputs * inputs * kernel_height * kernel_width),
     };
     (channels == inputs && !stride.contains(&0) && bias.is_none_or(|bias| graph.shape(bias) == Some(&[outputs])))
@@ -136,8 +137,15 @@ fn linear<'a>(graph: &Graph<'a>, node: &'a NodeProto) -> Option<Layer<'a>> {
     if let Some(bias) = bias {
         output_order.broadcasts_by_channel(graph.shape(&node.output[0])?, graph.shape(bias)?).then_some(())?;
     }
-    let filters =
-        Filters { inputs: Vec::new(), outputs, kernel: [1, 1], transposed, narrow: None, algorithm: Algorithm::Direct };
+    let filters = Filters {
+        inputs: Vec::new(),
+        outputs,
+        kernel: [1, 1],
+        transposed,
+        narrow: None,
+        gated: false,
+        algorithm: Algorithm::Direct,
+    };
     Some(Layer {
         input: &node.input[0],
         input_order: Order::tokens(inputs, tokens),

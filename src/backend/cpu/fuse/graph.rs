@@ -6,9 +6,13 @@ use anyhow::{Result, ensure};
 use tract_onnx::pb::{GraphProto, ModelProto, NodeProto, TensorProto};
 use tract_onnx::tract_hir::internal::*;
 
+use crate::backend::cpu::guarded;
 use crate::backend::cpu::operand::{Operand, Order};
 use crate::backend::cpu::program::Constant;
 use crate::bundle::onnx;
+
+/// The most values in one tensor. That admits the scores of attention on 512x512 latents, which are never stored.
+const MOST_VALUES: usize = 1 << 40;
 
 /// Operators that change neither a value's elements nor their order, where they keep its length and type.
 pub const RESHAPES: [&str; 7] = ["Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast", "Expand"];
@@ -45,15 +49,29 @@ impl<'a> Graph<'a> {
         {
             bail!("its {} node `{}` lacks inputs or outputs", node.op_type, node.name);
         }
-        let mut parsed = tract_onnx::onnx().parse(&weightless, None)?;
+        for order in
+            proto.node.iter().filter(|node| is(node, "Transpose")).filter_map(|node| onnx::attribute(node, "perm"))
+        {
+            ensure!(
+                (0..order.ints.len() as i64).all(|axis| order.ints.contains(&axis)),
+                "a Transpose has the order {:?}",
+                order.ints
+            );
+        }
+        let mut parsed = guarded(|| tract_onnx::onnx().parse(&weightless, None))?;
         ensure!(parsed.unresolved_inputs.is_empty(), "nothing computes {:?}", parsed.unresolved_inputs);
-        parsed.model.analyse(false)?;
+        guarded(|| parsed.model.analyse(false))?;
 
         let (mut shapes, mut constants) = (HashMap::new(), HashMap::new());
         for (name, outlet) in parsed.outlets_by_name {
             let fact = parsed.model.outlet_fact(outlet)?;
             let shape = fact.shape.as_concrete_finite().ok().flatten().filter(|shape| !shape.contains(&0));
             if let (Some(DatumType::F32), Some(shape)) = (fact.datum_type.concretize(), shape) {
+                let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size));
+                ensure!(
+                    len.is_some_and(|len| len <= MOST_VALUES),
+                    "its value `{name}` has the shape {shape:?}, which is past the limit of {MOST_VALUES} values"
+                );
                 shapes.insert(name.clone(), shape.to_vec());
             }
             let value = fact.value.concretize().and_then(|value| match value.datum_type() {

@@ -6,6 +6,7 @@
 
 mod attention;
 mod conv;
+pub mod gate;
 mod graph;
 mod layer_norm;
 mod lookup;
@@ -16,7 +17,7 @@ mod schedule;
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tract_onnx::pb::{ModelProto, NodeProto};
 
 use self::graph::{Graph, is};
@@ -27,6 +28,9 @@ use super::program::{MapId, Op, Program};
 use crate::bundle::onnx::{self, Signature};
 
 pub use graph::RESHAPES;
+
+/// The most values in a tensor that tract allocates, which it does without a check.
+const MOST_STOCK_VALUES: usize = 1 << 28;
 
 /// An operator of ours, and the value that it computes.
 struct Fused {
@@ -91,6 +95,14 @@ pub fn compile(mut model: ModelProto, signature: &Signature) -> Result<(Program,
         match fused.collect::<Option<Vec<_>>>() {
             Some(fused) => ours.extend(fused),
             None => {
+                let len = |value: &String| graph.shape(value).map_or(0, |shape| shape.iter().product());
+                let large = node.output.iter().find(|value| len(value) > MOST_STOCK_VALUES);
+                ensure!(
+                    large.is_none(),
+                    "its {} node `{}` makes more than {MOST_STOCK_VALUES} values; lower --width and --height",
+                    node.op_type,
+                    node.name
+                );
                 needed.extend(onnx::reads(node).into_iter().map(String::from));
                 units.push(Unit::Stock(node));
             }

@@ -193,7 +193,8 @@ impl Tape {
             packed_len = op.conv.filters.packed_len(self.crew.all.workspace.engine.layout());
         }
         let place = self.places[step.output];
-        let (mut out, others) = arena::split(&mut self.arena, &[start..place.image(self.count - 1).end]);
+        let (mut out, others) =
+            arena::split(&mut self.arena, std::slice::from_ref(&(start..place.image(self.count - 1).end)));
         let images = out[0].chunks_exact_mut(place.len()).enumerate().map(|(image, out)| {
             let memory = Memory {
                 maps: &self.program.maps,

@@ -1,0 +1,30 @@
+//! What the back ends on ONNX Runtime answer in a build without them.
+
+use anyhow::{Result, bail};
+
+use super::{Backend, DeviceOptions, Network, Precision};
+use crate::Progress;
+use crate::bundle::Component;
+use crate::bundle::onnx::Signature;
+
+fn refuse<T>(backend: Backend) -> Result<T> {
+    bail!("--backend {backend} needs the `ort` feature, which this fewstep was built without")
+}
+
+pub fn probe(backend: Backend) -> Result<String> {
+    refuse(backend)
+}
+
+pub fn pack_tensorrt(_: &Component, _: &Signature, _: usize, _: Precision, _: &Progress) -> Result<()> {
+    refuse(Backend::Tensorrt)
+}
+
+pub fn load(
+    _: &Component,
+    _: &Signature,
+    _: usize,
+    options: &DeviceOptions,
+    _: &Progress,
+) -> Result<Box<dyn Network + Send>> {
+    refuse(options.backend)
+}

@@ -1,0 +1,93 @@
+//! The library as a program that embeds it sees it.
+
+use std::ops::ControlFlow;
+
+use fewstep::{
+    Denoiser, DeviceOptions, Interrupted, InvalidRequest, LoadOptions, Model, NotFinite, Progress, Request, Sampler,
+};
+use ndarray::{Array4, s};
+
+fn load(options: LoadOptions) -> anyhow::Result<Model> {
+    Model::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/bundle-v1"), options)
+}
+
+fn generate(device: DeviceOptions, request: &Request) -> anyhow::Result<Array4<f32>> {
+    load(LoadOptions { device, ..Default::default() })?.generate(request)
+}
+
+#[test]
+fn an_image_of_a_batch_equals_its_seed_alone_at_any_thread_count() {
+    let request =
+        Request { count: 18, seed: 100, steps: Some(3), sampler: Sampler::Ddim, eta: Some(1.0), ..Default::default() };
+    let on = |threads| DeviceOptions { threads: Some(threads), ..Default::default() };
+    let batch = generate(on(2), &request).unwrap();
+    for (number, threads) in [(0, 1), (5, 3), (17, 7)] {
+        let alone = generate(on(threads), &Request { count: 1, seed: 100 + number as u64, ..request.clone() }).unwrap();
+        assert_eq!(alone, batch.slice(s![number..=number, .., .., ..]));
+    }
+    assert_ne!(batch.slice(s![0, .., .., ..]), batch.slice(s![1, .., .., ..]));
+}
+
+#[test]
+fn a_wrong_request_can_be_told_from_a_failure() {
+    let refused = generate(DeviceOptions::default(), &Request { steps: Some(1001), ..Default::default() }).unwrap_err();
+    assert!(refused.is::<InvalidRequest>());
+    assert!(!Model::load("./absent", LoadOptions::default()).err().unwrap().is::<InvalidRequest>());
+}
+
+#[test]
+fn threads_share_a_model_and_a_watcher_sees_each_step_and_can_cancel() {
+    let model = load(LoadOptions::default()).unwrap();
+    let request = Request { count: 2, steps: Some(3), sampler: Sampler::Ddim, ..Default::default() };
+    let (expected, mut seen) = (model.generate(&request).unwrap(), Vec::new());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            assert!(model.generate_watched(&request, |_| ControlFlow::Break(())).unwrap_err().is::<Interrupted>())
+        });
+        scope.spawn(|| assert_eq!(model.generate(&request).unwrap(), expected));
+        let watcher = |preview| {
+            seen.push(preview);
+            ControlFlow::Continue(())
+        };
+        assert_eq!(model.generate_watched(&request, watcher).unwrap(), expected);
+    });
+    assert!(seen.iter().map(|preview| [preview.step, preview.image]).eq([
+        [1, 0],
+        [1, 1],
+        [2, 0],
+        [2, 1],
+        [3, 0],
+        [3, 1]
+    ]));
+    // DDIM's last step goes to the estimate.
+    let last = model.decode(seen[5].estimate.view()).unwrap();
+    assert!((last - expected.slice(s![1, .., .., ..])).iter().all(|difference| difference.abs() < 1e-4));
+}
+
+#[test]
+fn a_canceller_stops_what_reports_to_its_progress() {
+    let progress = Progress::default();
+    let model = load(LoadOptions { progress: progress.clone(), ..Default::default() }).unwrap();
+    progress.canceller().cancel();
+    assert!(model.generate(&Request::default()).unwrap_err().is::<Interrupted>());
+}
+
+#[test]
+fn a_caller_s_own_denoiser_runs_on_the_samplers() {
+    struct Constant(f32);
+    impl Denoiser for Constant {
+        fn predict(&mut self, _: &[f32], _: f32, predictions: &mut [f32]) -> anyhow::Result<()> {
+            predictions.fill(self.0);
+            Ok(())
+        }
+    }
+    let mut schedule = fewstep::ScheduleConfig::default();
+    schedule.prediction_type = fewstep::Prediction::Sample;
+    let sample = |value, shape| {
+        fewstep::sample(&mut Constant(value), &schedule, shape, &Request { count: 2, ..Default::default() })
+    };
+    let images = sample(0.25, [1, 3, 5]).unwrap();
+    assert!(images.dim() == (2, 1, 3, 5) && images.iter().all(|value| (value - 0.25).abs() < 1e-5));
+    assert!(sample(f32::NAN, [1, 3, 5]).unwrap_err().is::<NotFinite>());
+    assert!(sample(0.0, [usize::MAX, 2, 0]).unwrap_err().is::<InvalidRequest>());
+}
