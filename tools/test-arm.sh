@@ -32,10 +32,14 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
 cache=$(realpath "$builds")/test-cache
 cargo clippy --locked --target "$target" --no-default-features -- -D warnings
-for cpu in cortex-a72 cortex-a76; do
-  XDG_CACHE_HOME=$cache CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu $cpu" \
+test_as() {
+  XDG_CACHE_HOME=$cache CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu $1" \
     cargo test --release --locked --target "$target" --no-default-features --features cli,train --tests
-done
+}
+test_as cortex-a72 &
+older=$!
+test_as cortex-a76
+wait "$older"
 
 arm=$builds/$target/release/fewstep
 "$python" tools/check_arm.py --native "$builds/release/fewstep" --arm "$arm" --llvm-mca "$(mca)" "$@"

@@ -98,6 +98,14 @@ impl Conv {
         Block { index, origin, size: [0, 1].map(|axis| blocking.size[axis].min(self.size[axis] - origin[axis])) }
     }
 
+    /// The share of the threads' time in which they have products to compute.
+    #[cfg(test)]
+    pub(super) fn balance(&self, engine: Engine, threads: usize) -> f64 {
+        let (blocks, panels) = (self.blocks(self.blocking(engine)), self.filters.panels(engine.layout()));
+        let rounds = blocks / threads * panels + (blocks % threads * panels).div_ceil(threads);
+        (blocks * panels) as f64 / (rounds * threads) as f64
+    }
+
     pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
         let blocking = self.blocking(engine);
         threads * padded(blocking.rows_len + blocking.temporary_len)

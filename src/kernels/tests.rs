@@ -347,3 +347,36 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn usual_layers_divide_well_among_the_cores_of_arm_boards() {
+    let layers =
+        [(128, 32), (256, 16), (256, 8), (256, 4), (96, 64), (224, 16), (320, 64), (640, 32), (1280, 8), (128, 512)];
+    for half in [false, true] {
+        let engine = Engine::new(InstructionSet::Portable, false, 1 << 18)
+            .unwrap()
+            .with(InstructionSet::NeonFp16.layout(half).unwrap());
+        for threads in [4, 6, 8, 12] {
+            let shares =
+                layers.into_iter().flat_map(|layer| [(layer, 1), (layer, 3)]).map(|((channels, side), taps)| {
+                    let (kernel, size) = ([taps; 2], [side; 2]);
+                    let algorithm = Algorithm::choose(kernel, [1, 1], size, channels * channels * taps * taps);
+                    let filters = Filters {
+                        inputs: vec![channels],
+                        outputs: channels,
+                        kernel,
+                        transposed: false,
+                        narrow: None,
+                        gated: false,
+                        algorithm,
+                    };
+                    Conv { filters, stride: [1, 1], padding: [taps / 2; 2], size }.balance(engine, threads)
+                });
+            let shares: Vec<f64> = shares.collect();
+            assert!(
+                shares.iter().all(|&share| share > 0.55) && shares.iter().sum::<f64>() > 0.85 * shares.len() as f64,
+                "{threads}: {shares:?}"
+            );
+        }
+    }
+}
