@@ -33,6 +33,7 @@ import environment
 # The largest error, relative to the output's peak, that counts as rounding.
 TOLERANCE = 1e-3
 PICKLED_WEIGHTS = "diffusion_pytorch_model.bin"
+PARTS = ("unet", "vae", "vqvae", "text_encoder")
 
 
 class Denoiser(torch.nn.Module):
@@ -122,19 +123,30 @@ def export_checkpoint(checkpoint: str, output: Path, options: Sequence[str]) -> 
 
     source = Path(checkpoint)
     if not source.is_dir():
-        source = Path(huggingface_hub.snapshot_download(checkpoint, allow_patterns=["*.json", f"*{PICKLED_WEIGHTS}"]))
+        wanted = ["*.json", "*/merges.txt", PICKLED_WEIGHTS, *(f"{part}/*model.bin" for part in PARTS)]
+        source = Path(huggingface_hub.snapshot_download(checkpoint, allow_patterns=wanted))
     unet = Path("unet" if (source / "unet").is_dir() else ".")
-    if not (source / unet / PICKLED_WEIGHTS).exists():
+    if not any(path.stem.endswith("model") for part in (unet, *PARTS) for path in (source / part).glob("*.bin")):
         raise ValueError(f"{checkpoint} has no {PICKLED_WEIGHTS}; `fewstep export` takes safetensors directly")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=output.resolve().parent) as folder:
         converted = Path(folder) / Path(checkpoint).resolve().name
-        for config in [*source.glob("*.json"), *source.glob("*/*.json")]:
-            (converted / config.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(config, converted / config.relative_to(source))
-        tensors = {
-            name: tensor.clone().contiguous() for name, tensor in read_weights(source / unet / PICKLED_WEIGHTS).items()
-        }
-        safetensors.torch.save_file(tensors, converted / unet / "diffusion_pytorch_model.safetensors")
+        for path in [*source.glob("*.*"), *source.glob("*/*.*")]:
+            target = converted / path.relative_to(source)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path.suffix in (".json", ".txt"):
+                shutil.copyfile(path, target)
+            elif path.suffix == ".safetensors":
+                target.symlink_to(path.resolve())
+        for part in {str(unet), *PARTS}:
+            stem = "model" if part == "text_encoder" else "diffusion_pytorch_model"
+            pickled = source / part / ("pytorch_model.bin" if part == "text_encoder" else PICKLED_WEIGHTS)
+            if pickled.exists() and not (target := converted / part / f"{stem}.safetensors").exists():
+                tensors = {name: tensor.clone().contiguous() for name, tensor in read_weights(pickled).items()}
+                safetensors.torch.save_file(tensors, target)
+        if any((converted / part).exists() for part in PARTS[1:]):
+            # A latent pipeline is fewstep's own export of the same tensors, with no graph of PyTorch's to check.
+            common.run(environment.fewstep(), "export", converted, "-o", output, *options)
+            return
         model: Any = diffusers.UNet2DModel.from_pretrained(converted / unet, low_cpu_mem_usage=False)
         shape = [model.config.in_channels, *np.broadcast_to(model.config.sample_size or 0, 2).tolist()]
         write_bundle(converted, Denoiser(model).float().eval(), shape, output, options)

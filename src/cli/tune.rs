@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Then take this many steps of gradient descent through the network
     #[arg(long, value_name = "N", default_value_t = 0, requires = "steps")]
     refine: usize,
+    /// Go on from the solver in use, in place of fitting a new one
+    #[arg(long, requires = "steps", conflicts_with_all = ["grids", "times"])]
+    resume: bool,
     /// Estimate what `generate --variance` needs
     #[arg(long, value_name = "NAME", group = "work")]
     variance: Option<Variance>,
@@ -66,6 +69,7 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
                 grids: arguments.grids,
                 times: &arguments.times,
                 rounds: arguments.refine,
+                resumes: arguments.resume,
             },
         )?;
         let Outcome { seeds, fitted_db, rival, rival_db, path } = outcome;

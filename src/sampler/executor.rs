@@ -6,6 +6,7 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 
 use super::blurring::Blurring;
+use super::calm::{Calm, Detail};
 use super::noise::Generator;
 use super::plan::{Plan, Term};
 use crate::NotFinite;
@@ -37,6 +38,7 @@ pub struct Executor<'a> {
     pixels: Vec<f32>,
     prediction: Vec<f32>,
     by_frequency: Vec<[f32; 3]>,
+    calm: Option<(Calm, Detail)>,
 }
 
 impl<'a> Executor<'a> {
@@ -77,6 +79,7 @@ impl<'a> Executor<'a> {
             pixels: buffer.clone(),
             prediction: buffer,
             by_frequency: Vec::new(),
+            calm: plan.calm.map(|(calm, shape)| (calm, Detail::new(shape))),
         }
     }
 
@@ -103,6 +106,7 @@ impl<'a> Executor<'a> {
             after_step(n)?;
         }
         for image in self.pixels[..len].chunks_exact_mut(self.image_len) {
+            self.calm.iter_mut().for_each(|(calm, detail)| calm.apply(image, detail));
             plan.kept.iter().for_each(|&pixel| image[pixel] = plan.given[pixel]);
         }
         check_finite(&self.pixels[..len], "the sampler reached", plan.levels.len() - 1, plan)?;

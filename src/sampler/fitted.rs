@@ -4,6 +4,7 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::calm::Calm;
 use super::plan::{Plan, Sum, Term};
 use crate::process::{Bands, Basis, Schedule};
 
@@ -16,6 +17,8 @@ pub struct FittedSolver {
     pub mean: Vec<Vec<f32>>,
     /// `[state][band]`: the weights of the start noise, the mean, and each earlier x̂₀.
     pub weights: Vec<Vec<Vec<f32>>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calm: Option<Calm>,
 }
 
 impl FittedSolver {
@@ -43,6 +46,7 @@ impl FittedSolver {
             levels: self.times.iter().map(|&time| schedule.at(time)).collect(),
             states: self.weights.iter().map(|state| state.iter().map(sum).collect()).collect(),
             basis: Some(basis),
+            calm: self.calm.map(|calm| (calm, shape)),
             given,
             ..Plan::new(schedule, Vec::new())
         })

@@ -2,6 +2,7 @@
 
 mod analytic;
 mod blurring;
+mod calm;
 mod ddim;
 mod ddpm;
 mod deis;
@@ -22,6 +23,7 @@ pub mod gaussian;
 mod tests;
 
 pub use analytic::CleanVariances;
+pub use calm::{Calm, Detail};
 pub use executor::{Denoiser, Executor, add_scaled};
 pub use fitted::FittedSolver;
 pub use method::{Choices, Sampler, Variance};

@@ -3,6 +3,7 @@
 use std::ops::{Add, Mul, Sub};
 
 use super::blurring::Blurring;
+use super::calm::Calm;
 use crate::process::{Basis, Level, Prediction, Schedule};
 
 /// An image-sized quantity that a step can read. Indices count evaluations.
@@ -128,6 +129,8 @@ pub struct Plan {
     pub given_deviation: Vec<f32>,
     /// The pixels at which the image must equal the given one.
     pub kept: Vec<usize>,
+    /// What is done to the finished image, and its shape.
+    pub calm: Option<(Calm, [usize; 3])>,
     pub prediction: Prediction,
     /// The bound of [`Term::Clipped`].
     pub clip: f64,
@@ -147,6 +150,7 @@ impl Plan {
             given: Vec::new(),
             given_deviation: Vec::new(),
             kept: Vec::new(),
+            calm: None,
             prediction: schedule.config().prediction_type,
             clip: schedule.config().clip_sample_range,
         }

@@ -26,6 +26,9 @@ pub const ADAPTER: &str = "adapter.safetensors";
 struct Run {
     format_version: u64,
     finished: bool,
+    /// It decides the order of sums, and may have turned itself on.
+    #[serde(default)]
+    low_memory: bool,
     #[serde(flatten)]
     identity: Identity,
 }
@@ -90,6 +93,11 @@ impl RunFolder {
         self.output.join(TRAINING)
     }
 
+    /// Whether the unfinished run began with little memory.
+    pub fn low_memory(&self) -> Option<bool> {
+        self.held.as_ref().map(|(run, _)| run.low_memory)
+    }
+
     pub fn checkpoint(&self) -> PathBuf {
         self.files().join(CHECKPOINT)
     }
@@ -111,7 +119,10 @@ impl RunFolder {
         self.write_model(&writer, model, state, identity.variance)?;
         writer.copy_rest(model.bundle())?;
         std::fs::create_dir(writer.folder().join(TRAINING)).with_context(|| files::cannot_write(&self.output))?;
-        write_run(&writer.folder().join(TRAINING), &Run { format_version: FORMAT_VERSION, finished: false, identity })?;
+        write_run(
+            &writer.folder().join(TRAINING),
+            &Run { format_version: FORMAT_VERSION, finished: false, low_memory: model.device().low_memory, identity },
+        )?;
         writer.finish()?;
         self.hold()
     }

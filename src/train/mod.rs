@@ -37,6 +37,7 @@ const USUAL_RANK: usize = 8;
 /// that was stopped or killed, and reaches the same weights.
 pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Training) -> Result<Trained> {
     let (progress, backend, has_adapter) = (options.progress.clone(), options.device.backend, options.lora.is_some());
+    let is_asked_for_little = options.device.low_memory;
     training.check()?;
     options.device.check()?;
     require!(backend == Backend::Cpu, "--backend is {backend}, but training runs only on cpu");
@@ -75,7 +76,8 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
         model.change(model.bundle().clone(), &schedule)?;
     }
 
-    let tape = trainer::tape(&model, training)?;
+    let low_memory = is_asked_for_little || folder.low_memory().unwrap_or(model.device().low_memory);
+    let tape = trainer::tape(&model, training, low_memory)?;
     let (trained, all) = (tape.trained().values().sum::<usize>(), model.manifest().parameters);
     let data = Dataset::read(&mut model, training, folder.nearest())?;
     let verb = if training.lora_rank.is_some() { "adapting" } else { "training" };

@@ -73,7 +73,7 @@ impl<'a> Run<'a> {
             }
             let loss = self.trainer.step(&mut self.data)?;
             let step = self.trainer.state.step;
-            self.log.series[0].push((step, loss));
+            self.log.series[0].extend(loss.is_finite().then_some((step, loss)));
             // The mean of all steps at first, and later of about twenty.
             self.recent_loss += (loss - self.recent_loss) / step.clamp(1, 20) as f64;
             self.check(if step < 20 && loss.is_finite() { 0.0 } else { self.recent_loss })?;

@@ -32,7 +32,7 @@ pub struct Trainer<'a> {
 }
 
 /// The tape for a run, which is refused here if the network cannot be differentiated.
-pub fn tape(model: &Pipeline, training: &Training) -> Result<Tape> {
+pub fn tape(model: &Pipeline, training: &Training, low_memory: bool) -> Result<Tape> {
     let (manifest, head) = (model.manifest(), training.variance.map(head_output));
     // Stable Diffusion's adapters are on its attention's projections, as diffusers trains them.
     let tensors = |name: &str| {
@@ -40,7 +40,7 @@ pub fn tape(model: &Pipeline, training: &Training) -> Result<Tape> {
     };
     let keeps = training.lora_rank.is_none();
     // Maps may take a little more than the weights do.
-    let budget = if model.device().low_memory { 0 } else { (manifest.parameters * 9 / 2).clamp(64 << 20, 1 << 30) };
+    let budget = if low_memory { 0 } else { (manifest.parameters * 9 / 2).clamp(64 << 20, 1 << 30) };
     let wanted = Wanted { tensors: &tensors, keeps, inputs: false, batch: training.batch_size, budget };
     Tape::new(
         &model.bundle().denoiser(),

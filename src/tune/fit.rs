@@ -113,6 +113,7 @@ impl<'a> Student<'a> {
             bands: self.bands.clone(),
             mean: bands.iter().map(|band| kept(band).unwrap_or_default()).collect(),
             weights,
+            calm: None,
         };
         Ok((solver, scores.sum::<f64>() / known.len() as f64))
     }

@@ -1,6 +1,7 @@
 //! Fitting a solver, and reverse variances, to one model.
 
 mod fit;
+mod grain;
 mod refine;
 mod regression;
 mod search;

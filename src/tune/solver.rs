@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::fit::Student;
 use super::refine::{self, Refiner};
 use super::teacher::{self, Teacher};
-use super::{GROUP, MOST_STEPS, Metered, Subject, search};
+use super::{GROUP, MOST_STEPS, Metered, Subject, grain, search};
 use crate::bundle::tables;
 use crate::error::require;
 use crate::sampler::{Choices, Executor, FittedSolver, Plan};
@@ -34,6 +34,8 @@ pub struct Effort<'a> {
     pub times: &'a [f64],
     /// Steps of gradient descent after the regression.
     pub rounds: usize,
+    /// Whether the solver in use takes the place of the regression.
+    pub resumes: bool,
 }
 
 /// Mean PSNR against the accurate images of seeds that nothing was fitted on.
@@ -84,9 +86,13 @@ pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result
             ))
         })
         .collect();
-    rivals.extend(
-        tables.find(&name, |solver: FittedSolver| Ok(("the solver in use".into(), solver.plan(&schedule, shape)?)))?,
+    let in_use = tables.find(&name, |solver: FittedSolver| Ok((solver.plan(&schedule, shape)?, solver)))?;
+    require!(
+        in_use.is_some() || !effort.resumes,
+        "--resume has no solver for {steps} steps to go on from; leave it out"
     );
+    // Calming changes the look and hardly the score, so solvers are compared without it.
+    rivals.extend(in_use.iter().map(|(plan, _)| ("the solver in use".into(), Plan { calm: None, ..plan.clone() })));
 
     // The first trajectories are held out, so that they stay the same at any effort.
     let held_out = if count >= 4 * GROUP { 2 * GROUP } else { GROUP };
@@ -96,18 +102,23 @@ pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result
         Metered::new(subject, Stage::Fit, steps * (usize::from(!times_fit) * effort.grids * searched + count))?;
     let student =
         |count: usize| Student::new(&teacher, first..first + count, shape, schedule.config().prediction_type, steps);
-    let grid = if effort.times.is_empty() {
-        let mut scout = student(searched)?;
-        search::best_grid(steps, teacher.end(), effort.grids, |grid| Ok(scout.fit(&mut network, grid)?.1))?
-    } else {
-        effort.times.iter().map(|&time| teacher.nearest(time)).collect()
+    let mut solver = match in_use.filter(|_| effort.resumes) {
+        Some((_, solver)) => FittedSolver { calm: None, ..solver },
+        None => {
+            let grid = if effort.times.is_empty() {
+                let mut scout = student(searched)?;
+                search::best_grid(steps, teacher.end(), effort.grids, |grid| Ok(scout.fit(&mut network, grid)?.1))?
+            } else {
+                effort.times.iter().map(|&time| teacher.nearest(time)).collect()
+            };
+            require!(
+                grid.is_sorted_by(|a, b| a < b),
+                "--times are too close together; the trajectories have only {} times",
+                teacher.end()
+            );
+            student(count)?.fit(&mut network, &grid)?.0
+        }
     };
-    require!(
-        grid.is_sorted_by(|a, b| a < b),
-        "--times are too close together; the trajectories have only {} times",
-        teacher.end()
-    );
-    let (mut solver, _) = student(count)?.fit(&mut network, &grid)?;
     drop(network);
     if let Some(tape) = tape {
         solver = Refiner::new(subject.model, tape, &teacher, solver)?.refine(
@@ -117,19 +128,24 @@ pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result
         )?;
     }
 
-    let mut network = Metered::new(subject, Stage::Sample, steps * held_out * (rivals.len() + 1))?;
+    let mut network = Metered::new(subject, Stage::Sample, steps * (searched + held_out * (rivals.len() + 1)))?;
+    let (image_len, plan, seen) = (shape.iter().product(), solver.plan(&schedule, shape)?, first..first + searched);
+    let mut executor = Executor::new(&plan, image_len, searched);
+    let images = executor.run(&mut network, &mut teacher::generators(seen.clone()), |_| Ok(()))?;
+    solver.calm = grain::fit(shape, images, seen.map(|trajectory| teacher.state(trajectory, teacher.end())));
 
     let mut score = |plan: &Plan| -> Result<f64> {
-        let image_len = shape.iter().product();
         let mut executor = Executor::new(plan, image_len, held_out);
         let images =
             executor.run(&mut network, &mut teacher::generators(0..held_out), |_| Ok(()))?.chunks_exact(image_len);
         Ok(images.enumerate().map(|(trajectory, image)| teacher.psnr(image, trajectory)).sum::<f64>() / held_out as f64)
     };
-    let fitted_db = score(&solver.plan(&schedule, shape)?)?;
+    let fitted_db = score(&plan)?;
     // A stock sampler that blows up at so few steps has simply lost.
     let scored = rivals.into_iter().map(|(name, plan)| (name, score(&plan).unwrap_or(0.0)));
     let (rival, rival_db) = scored.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
-    let path = (fitted_db > rival_db).then(|| tables.store(&name, &solver)).transpose()?;
+    let path = (fitted_db > rival_db || effort.resumes && fitted_db == rival_db)
+        .then(|| tables.store(&name, &solver))
+        .transpose()?;
     Ok(Outcome { seeds: held_out, fitted_db, rival, rival_db, path })
 }

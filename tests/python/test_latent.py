@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+import export
 import memory
 import pipelines
 from common import bench, generate, psnr, run
@@ -290,10 +291,9 @@ def test_a_latent_model_is_trained_whole_and_both_kinds_are_tuned(binary):
     held_out = np.genfromtxt("out/training/loss.csv", delimiter=",", names=True)["held_out_loss"]
     assert held_out[-1] < 0.9 * held_out[0] and generate(binary, "-m", "out").shape == (1, 3, 32, 32)
     assert "kept as" in run(binary, "tune", "-m", "out", "--steps", 3, "--grids", 4)
-    saved("small-1", "random")
-    # A solver can be fitted only to a network that denoises.
-    train = ["--data", "data", "-p", "", "--lora-rank", 16, "--iterations", 300, "--learning-rate", 0.01]
-    run(binary, "finetune", "-m", "random", "-o", "model", *train)
+    saved("small-1")
+    # With little noise, even a random network has smooth trajectories.
+    edit_json(Path("model/scheduler/scheduler_config.json"), beta_start=1e-4, beta_end=1e-3)
     assert "kept as" in run(binary, "tune", "-m", "model", "--steps", 3, "--grids", 4, "--cfg-scale", 3)
     options = ["-m", "model", "-p", PROMPT, "-b", 4, "--cfg-scale"]
     accurate = generate(binary, *options, 3, "--sampler", "deis", "--steps", 64)
@@ -323,3 +323,14 @@ def test_what_cannot_be_served_is_refused_by_name(refused, tiny):
     for part, family in [("text_encoder_2", "SDXL"), ("transformer", "FLUX")]:
         Path("model/model_index.json").write_text(json.dumps({"_class_name": "Other", part: ["a", "b"]}))
         refused(["generate", "-m", "model"], [family, "sd-turbo"])
+
+
+def test_a_pickled_pipeline_becomes_the_bundle_of_its_safetensors(binary):
+    saved("small-1")
+    run(binary, "export", "model", "-o", "direct")
+    for weights in Path("model").glob("*/*.safetensors"):
+        name = "pytorch_model.bin" if weights.stem == "model" else f"{weights.stem}.bin"
+        torch.save(safetensors.torch.load_file(weights), weights.with_name(name))
+        weights.unlink()
+    export.export_checkpoint("model", Path("converted"), [])
+    assert Path("converted/fewstep.json").read_text() == Path("direct/fewstep.json").read_text()

@@ -54,7 +54,7 @@ impl Machine {
             changed: Inputs::MAX,
             spares: spares.collect(),
             arena: if 4 * len > MOST_ARENA_BYTES[usize::from(options.low_memory)] {
-                arena::spill(len)?
+                arena::spill(len).or_else(|error| if options.low_memory { Err(error) } else { arena::allocate(len) })?
             } else {
                 arena::allocate(len)?
             },
