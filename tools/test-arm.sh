@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 target=aarch64-unknown-linux-gnu
 builds=${CARGO_TARGET_DIR:-target}
-export CARGO_PROFILE_RELEASE_LTO=false
+export CARGO_PROFILE_RELEASE_LTO=false CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 
 mca() { compgen -c llvm-mca | sort -V | tail -n 1; }
 if ! command -v aarch64-linux-gnu-gcc qemu-aarch64 | grep -c . | grep -qx 2 || [ -z "$(mca)" ]; then

@@ -99,8 +99,8 @@ pub fn untrained(config: &Path, seed: u64, progress: &Progress) -> Result<Bundle
     cached(&name, &[&text, &seed.to_le_bytes()], |writer| {
         let copy = writer.folder().join(CONFIG);
         files::write_whole(&copy, |file| Ok(file.write_all(&text)?))?;
-        let unet =
-            UNetConfig::read(&copy).with_context(|| format!("cannot use --from-scratch {}", config.display()))?;
+        let unet = UNetConfig::read(if config.is_file() { config } else { &copy })
+            .with_context(|| format!("cannot use --from-scratch {}", config.display()))?;
         ensure!(unet.cross_attention.is_none(), "--from-scratch takes a UNet2DModel, not a UNet2DConditionModel");
         let written =
             unet::build(Builder::new(Tensors::initial(seed), writer.network(Role::Denoiser)?, progress), &unet)?;

@@ -27,7 +27,16 @@ pub struct Machine {
     spares: Vec<(MapId, usize, Inputs)>,
     arena: AlignedBuffer,
     elapsed: Vec<Duration>,
-    low_memory: bool,
+    /// Whether weights are released behind the running layer, and whether they are fetched ahead of it.
+    releases: bool,
+    fetches: bool,
+}
+
+/// Mapping a byte again takes as long as about 40 operations do, so on large images it costs a few per cent.
+fn is_cheap_to_release(program: &Program, weights: &PackedWeights) -> bool {
+    const OPERATIONS_FOR_A_BYTE: usize = 400;
+    let operations: usize = program.steps.iter().map(|step| step.op.describe().1).sum();
+    weights.file.len() > 64 << 20 && operations / weights.file.len() >= OPERATIONS_FOR_A_BYTE
 }
 
 impl Machine {
@@ -59,7 +68,8 @@ impl Machine {
                 arena::allocate(len)?
             },
             workspace: Workspace::new(&program, engine, options.thread_count(), 0)?,
-            low_memory: options.low_memory,
+            releases: options.low_memory || is_cheap_to_release(&program, &weights),
+            fetches: options.low_memory,
             elapsed: vec![Duration::ZERO; program.steps.len()],
             program,
             weights,
@@ -95,8 +105,9 @@ impl Machine {
             let (start, weights) = (Instant::now(), self.weights.words());
             let words = step.op.bulk().map_or(0..0, |weight| weight.words.clone());
             let given = if let Op::Import(input) = step.op { imports[input] } else { &weights[words.clone()] };
-            if self.low_memory && words.start / WINDOW != words.end / WINDOW {
-                self.weights.move_on(words.end..weights.len().min(words.end + words.len().max(2 * WINDOW)));
+            if self.releases && words.start / WINDOW != words.end / WINDOW {
+                let ahead = usize::from(self.fetches) * words.len().max(2 * WINDOW);
+                self.weights.move_on(words.end..weights.len().min(words.end + ahead));
             }
             let (mut out, others) = arena::split(&mut self.arena, &[self.places[step.output].image(0)]);
             let memory =
