@@ -11,7 +11,7 @@ use super::{GROUP, MOST_STEPS, Metered, Subject, grain, search};
 use crate::bundle::tables;
 use crate::error::require;
 use crate::sampler::{Choices, Executor, FittedSolver, Plan};
-use crate::{Backend, Sampler, Spacing, Stage};
+use crate::{Backend, NotFinite, Sampler, Spacing, Stage};
 
 /// The stock samplers that win at some step count.
 const RIVALS: [(Sampler, Spacing); 5] = [
@@ -142,8 +142,12 @@ pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result
     };
     let fitted_db = score(&plan)?;
     // A stock sampler that blows up at so few steps has simply lost.
-    let scored = rivals.into_iter().map(|(name, plan)| (name, score(&plan).unwrap_or(0.0)));
-    let (rival, rival_db) = scored.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+    let scored = rivals.into_iter().map(|(name, plan)| match score(&plan) {
+        Err(error) if error.is::<NotFinite>() => Ok((name, f64::MIN)),
+        result => result.map(|db| (name, db)),
+    });
+    let (rival, rival_db) =
+        scored.collect::<Result<Vec<_>>>()?.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
     let path = (fitted_db > rival_db || effort.resumes && fitted_db == rival_db)
         .then(|| tables.store(&name, &solver))
         .transpose()?;
