@@ -4,10 +4,9 @@
 //! between jobs and only then sleep. A job never waits for a worker that has not started on it:
 //! its tasks are stolen, so a busy machine slows a run down instead of stalling it.
 
-use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -17,71 +16,78 @@ const PATIENCE: Duration = Duration::from_micros(500);
 
 type Work<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
-/// A counter on a cache line of its own.
+/// The low bits of a ticket count tasks, and the others count jobs.
+const TASKS: u64 = (1 << 24) - 1;
+
+// A cache line takes 40 to 250 ns to pass from one core to another, so a job moves as few as it can.
+
+/// What the caller writes and the workers watch.
 #[derive(Default)]
 #[repr(align(128))]
-struct Counter(AtomicUsize);
-
-struct Shared {
-    /// Odd while a job is open.
-    epoch: Counter,
-    /// Workers that may be reading `job`.
-    inside: Counter,
-    /// The next task in each thread's share of the job.
-    cursors: Vec<Counter>,
-    /// The number of tasks, and the work.
-    job: UnsafeCell<(usize, &'static Work<'static>)>,
+struct Board {
+    /// The latest job, and how many tasks it has.
+    ticket: AtomicU64,
+    /// Its work, which lives until all of its tasks are done.
+    work: AtomicPtr<&'static Work<'static>>,
     panicked: AtomicBool,
     stop: AtomicBool,
 }
 
-// SAFETY: `job` is written only while the epoch is even and no worker is inside.
-unsafe impl Sync for Shared {}
+/// What one thread writes, unless it is robbed.
+#[derive(Default)]
+#[repr(align(128))]
+struct Desk {
+    /// The job that was last taken from here, and the next task in this thread's share of it.
+    ticket: AtomicU64,
+    /// The tasks that this thread has ever done.
+    done: AtomicUsize,
+}
+
+struct Shared {
+    board: Board,
+    desks: Vec<Desk>,
+}
 
 impl Shared {
-    fn first_task(&self, thread: usize, tasks: usize) -> usize {
-        (thread * tasks).div_ceil(self.cursors.len())
+    /// Takes the next task in `owner`'s share of the job, if the job is still on and there is one.
+    fn claim(&self, job: u64, owner: usize) -> Option<usize> {
+        let [first, end] =
+            [owner, owner + 1].map(|thread| (thread as u64 * (job & TASKS)).div_ceil(self.desks.len() as u64));
+        let next = |ticket: u64| if ticket & !TASKS == job & !TASKS { ticket & TASKS } else { first };
+        let claimed = self.desks[owner].ticket.fetch_update(AcqRel, Acquire, |ticket| {
+            (next(ticket) < end && self.board.ticket.load(Acquire) == job).then(|| job & !TASKS | (next(ticket) + 1))
+        });
+        claimed.ok().map(|ticket| next(ticket) as usize)
     }
 
     /// Runs this thread's share in order, which keeps weights streaming, and then steals.
-    fn drain(&self, thread: usize, tasks: usize, work: &Work) {
-        let threads = self.cursors.len();
-        let run = || {
-            for owner in (thread..threads).chain(0..thread) {
-                let (cursor, end) = (&self.cursors[owner].0, self.first_task(owner + 1, tasks));
-                while cursor.load(Relaxed) < end {
-                    let task = cursor.fetch_add(1, Relaxed);
-                    if task < end {
-                        work(task, thread);
-                    }
+    fn drain(&self, thread: usize, job: u64) {
+        for owner in (thread..self.desks.len()).chain(0..thread) {
+            let mut done = 0;
+            while let Some(task) = self.claim(job, owner) {
+                // SAFETY: the caller of `run` waits for this task, and so keeps the work alive.
+                let work = unsafe { *self.board.work.load(Relaxed) };
+                if catch_unwind(AssertUnwindSafe(|| work(task, thread))).is_err() {
+                    self.board.panicked.store(true, Relaxed);
                 }
+                done += 1;
             }
-        };
-        if catch_unwind(AssertUnwindSafe(run)).is_err() {
-            self.panicked.store(true, Relaxed);
+            if done > 0 {
+                self.desks[thread].done.fetch_add(done, Release);
+            }
         }
     }
 
     fn serve(&self, thread: usize) {
-        let mut served = 0;
-        while !self.stop.load(SeqCst) {
-            let mut epoch = 0;
+        let (board, mut served) = (&self.board, 0);
+        while !board.stop.load(Relaxed) {
             let idle_since = Instant::now();
             spin_until(
-                || {
-                    epoch = self.epoch.0.load(SeqCst);
-                    epoch % 2 == 1 && epoch != served || self.stop.load(Relaxed)
-                },
+                || board.ticket.load(Relaxed) != served || board.stop.load(Relaxed),
                 || if idle_since.elapsed() > PATIENCE { std::thread::park() } else { std::thread::yield_now() },
             );
-            served = epoch;
-            self.inside.0.fetch_add(1, SeqCst);
-            if epoch % 2 == 1 && self.epoch.0.load(SeqCst) == epoch {
-                // SAFETY: the job is open, and its owner waits for `inside` to reach zero.
-                let (tasks, work) = unsafe { *self.job.get() };
-                self.drain(thread, tasks, work);
-            }
-            self.inside.0.fetch_sub(1, SeqCst);
+            served = board.ticket.load(Acquire);
+            self.drain(thread, served);
         }
     }
 }
@@ -99,19 +105,15 @@ fn spin_until(mut done: impl FnMut() -> bool, rest: impl Fn()) {
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// The tasks that have ever been handed out.
+    issued: usize,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let shared = Arc::new(Shared {
-            epoch: Counter::default(),
-            inside: Counter::default(),
-            cursors: (0..threads.max(1)).map(|_| Counter::default()).collect(),
-            job: UnsafeCell::new((0, &|_, _| ())),
-            panicked: AtomicBool::new(false),
-            stop: AtomicBool::new(false),
-        });
-        let mut pool = Self { shared, workers: Vec::new() };
+        let desks = (0..threads.max(1)).map(|_| Desk::default()).collect();
+        let mut pool =
+            Self { shared: Arc::new(Shared { board: Board::default(), desks }), workers: Vec::new(), issued: 0 };
         for thread in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = std::thread::Builder::new().name(format!("fewstep-{thread}"));
@@ -121,7 +123,7 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.cursors.len()
+        self.shared.desks.len()
     }
 
     /// Calls `work(task, thread)` once for each task, and returns when all are done.
@@ -129,18 +131,17 @@ impl Pool {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| work(task, 0));
         }
-        let shared = &*self.shared;
-        for (thread, cursor) in shared.cursors.iter().enumerate() {
-            cursor.0.store(shared.first_task(thread, tasks), Relaxed);
-        }
-        // SAFETY: no job is open, and this one is closed and left before `work`'s borrow ends.
-        unsafe { *shared.job.get() = (tasks, std::mem::transmute::<&Work, &'static Work<'static>>(work)) };
-        shared.epoch.0.fetch_add(1, SeqCst);
+        assert!(tasks as u64 <= TASKS);
+        let Shared { board, desks } = &*self.shared;
+        let job = (board.ticket.load(Relaxed) | TASKS).wrapping_add(1 + tasks as u64);
+        self.issued = self.issued.wrapping_add(tasks);
+        board.work.store((&raw const work).cast_mut().cast(), Relaxed);
+        board.ticket.store(job, Release);
         self.wake();
-        shared.drain(0, tasks, work);
-        shared.epoch.0.fetch_add(1, SeqCst);
-        spin_until(|| shared.inside.0.load(SeqCst) == 0, std::thread::yield_now);
-        assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
+        self.shared.drain(0, job);
+        let done = || desks.iter().fold(0usize, |sum, desk| sum.wrapping_add(desk.done.load(Acquire)));
+        spin_until(|| done() == self.issued, std::thread::yield_now);
+        assert!(!(board.panicked.load(Relaxed) && board.panicked.swap(false, Relaxed)), "a kernel panicked");
     }
 
     /// Calls `work` once on each item, with the state of the thread that takes it.
@@ -167,7 +168,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shared.stop.store(true, SeqCst);
+        self.shared.board.stop.store(true, Relaxed);
         self.wake();
         for worker in self.workers.drain(..) {
             // A worker catches its jobs' panics, so there is no error to pass on.
