@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use serde::{Deserialize, Serialize};
 
 use super::arithmetic::Arithmetic;
-use super::buffer::Disjoint;
+use super::buffer::{Disjoint, Scratch};
 use super::engine::{Engine, dispatch};
 use super::heads::{CHUNK, Columns, Heads, WIDEST};
 use super::pool::Pool;
@@ -24,7 +24,7 @@ pub struct Attention {
 impl Attention {
     pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
         let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        heads.packed_len(self.keys) + threads * heads.columns_len()
+        Scratch::len(threads, heads.columns_len(), heads.packed_len(self.keys))
     }
 
     pub fn operations(&self) -> usize {
@@ -42,16 +42,15 @@ impl Attention {
         let heads = Heads::new(self.heads, self.head_size, engine.layout());
         assert!(query.len() == self.queries * heads.stride && out.len() == query.len());
         assert!(key.len() == self.keys * heads.stride && scratch.len() >= self.scratch_len(engine, pool.threads()));
-        let (words, private) = scratch.split_at_mut(heads.packed_len(self.keys));
-        let (private, out, blocks) =
-            (Disjoint::new(private), Disjoint::new(out), self.queries.div_ceil(engine.layout().panel));
+        let (scratch, out, blocks) =
+            (Scratch::new(scratch, pool.threads()), Disjoint::new(out), self.queries.div_ceil(engine.layout().panel));
         // SAFETY: the lengths are checked, an engine's instructions exist, and each task writes its
         // own queries of one head.
         dispatch!(engine, A => unsafe {
-            let packed = heads.pack::<A>(pool, (key, Some(value)), words, private);
+            let packed = heads.pack::<A>(pool, (key, Some(value)), scratch, 0);
             pool.run(self.heads * blocks, &|task, thread| A::compile(#[inline(always)] || {
                 let place @ [_, head] = [task % blocks * A::LAYOUT.panel, task / blocks];
-                let queries = heads.columns::<A>(query, place, private.at(thread * heads.columns_len()));
+                let queries = heads.columns::<A>(query, place, scratch.own(thread));
                 let mut softmax = RunningSoftmax::new(heads, self.scale);
                 for chunk in 0..self.keys.div_ceil(CHUNK) {
                     softmax.absorb::<A>(queries, packed.score::<A>([head, chunk], queries), chunk);
@@ -100,7 +99,7 @@ impl RunningSoftmax {
             let (largest, before) =
                 (largest[0].max(largest[1]).max(largest[2].max(largest[3])), A::Vector::load(peaks));
             let peak = before.max(largest * A::Vector::splat(self.factor));
-            let (fade, below) = ((before - peak).exp2(), A::Vector::splat(0.0) - peak);
+            let (fade, below) = ((before - peak).exp2(false), A::Vector::splat(0.0) - peak);
             let mut total = A::Vector::load(totals) * fade;
             for token in 0..count {
                 let weight = Self::weight::<A>(A::Vector::load(score(token)).scaled_add(self.factor, below));

@@ -67,6 +67,40 @@ impl std::ops::DerefMut for AlignedBuffer {
     }
 }
 
+/// A kernel's scratch. Each thread's own part stays put from layer to layer, and apart from what the
+/// threads exchange, so that no other core ever has its lines.
+#[derive(Clone, Copy)]
+pub(super) struct Scratch {
+    words: Disjoint,
+    part: usize,
+    threads: usize,
+}
+
+impl Scratch {
+    /// The length that gives each thread `own` floats, and `shared` to them all.
+    pub fn len(threads: usize, own: usize, shared: usize) -> usize {
+        2 * threads * padded(own.max(shared.div_ceil(threads)))
+    }
+
+    pub fn new(buffer: &mut [f32], threads: usize) -> Self {
+        Self { part: buffer.len() / 2 / threads / LINE * LINE, words: Disjoint::new(buffer), threads }
+    }
+
+    /// # Safety
+    /// `thread` is one of the threads, and the buffer is still borrowed.
+    #[inline(always)]
+    pub unsafe fn own(self, thread: usize) -> *mut f32 {
+        self.words.at(thread * self.part)
+    }
+
+    /// # Safety
+    /// `offset` lies within what is shared, and the buffer is still borrowed.
+    #[inline(always)]
+    pub unsafe fn shared(self, offset: usize) -> Disjoint {
+        Disjoint(self.own(self.threads).add(offset))
+    }
+}
+
 /// A buffer that several tasks write at once, each to its own elements.
 #[derive(Clone, Copy)]
 pub(super) struct Disjoint(*mut f32);

@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::arithmetic::Arithmetic;
-use super::buffer::{Disjoint, padded};
+use super::buffer::{Scratch, padded};
 use super::direct::Direct;
 use super::engine::{Engine, dispatch};
 use super::epilogue::{Epilogue, Output};
@@ -35,6 +35,15 @@ pub(super) struct Block {
     pub index: usize,
     pub origin: [usize; 2],
     pub size: [usize; 2],
+}
+
+impl Block {
+    /// Its pixels in a map of this width, row by row.
+    #[inline(always)]
+    pub fn pixels(self, width: usize) -> impl Iterator<Item = usize> {
+        let starts = (0..self.size[0]).map(move |y| (self.origin[0] + y) * width + self.origin[1]);
+        starts.flat_map(move |start| start..start + self.size[1])
+    }
 }
 
 /// The blocks of a layer and the scratch memory that one thread needs for one of them.
@@ -83,6 +92,7 @@ impl Conv {
         let engine = engine.with(self.filters.layout(engine.layout()));
         match self.filters.algorithm {
             Algorithm::Direct => Direct::blocking(self, engine),
+            Algorithm::Doubled => Winograd::<3>::blocking(self, engine),
             Algorithm::Winograd2 => Winograd::<4>::blocking(self, engine),
             Algorithm::Winograd4 => Winograd::<6>::blocking(self, engine),
         }
@@ -108,7 +118,8 @@ impl Conv {
 
     pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
         let blocking = self.blocking(engine);
-        threads * padded(blocking.rows_len + blocking.temporary_len)
+        let shared = self.blocks(blocking) % threads * padded(blocking.rows_len);
+        Scratch::len(threads, blocking.rows_len + blocking.temporary_len, shared)
     }
 
     /// The length of the statistics that this layer writes for a later norm.
@@ -120,10 +131,15 @@ impl Conv {
     pub fn rows(&self) -> usize {
         let side = match self.filters.algorithm {
             Algorithm::Direct => 1,
-            Algorithm::Winograd2 => 2,
+            Algorithm::Doubled | Algorithm::Winograd2 => 2,
             Algorithm::Winograd4 => 4,
         };
         self.size[0].div_ceil(side) * self.size[1].div_ceil(side)
+    }
+
+    /// Whether it is a 3x3 convolution that is centred on each pixel of an input of this size.
+    pub fn keeps_size(&self, input_size: [usize; 2]) -> bool {
+        [self.filters.kernel, self.stride, self.padding, self.size] == [[3, 3], [1, 1], [1, 1], input_size]
     }
 
     /// Multiplies and adds of the direct algorithm, which is what peers count.
@@ -145,6 +161,7 @@ impl Conv {
         input.check();
         assert!(input.sources.iter().map(|source| source.channels).eq(filters.inputs.iter().copied()));
         assert!(filters.algorithm == Algorithm::Direct || (filters.kernel, self.stride) == ([3, 3], [1, 1]));
+        assert!(filters.algorithm != Algorithm::Doubled || input.upsample && self.keeps_size(input.size));
         assert_eq!(weights.len(), filters.packed_len(layout));
         assert!(scratch.len() >= self.scratch_len(engine, pool.threads()));
         assert!(
@@ -164,6 +181,7 @@ impl Conv {
         dispatch!(narrow engine.with(filters.layout(layout)), A => unsafe {
             match filters.algorithm {
                 Algorithm::Direct => job.run::<A, Direct>(pool, blocking, weights, scratch),
+                Algorithm::Doubled => job.run::<A, Winograd<3>>(pool, blocking, weights, scratch),
                 Algorithm::Winograd2 => job.run::<A, Winograd<4>>(pool, blocking, weights, scratch),
                 Algorithm::Winograd4 => job.run::<A, Winograd<6>>(pool, blocking, weights, scratch),
             }
@@ -182,45 +200,41 @@ impl Job<'_> {
         let conv = self.conv;
         let (threads, blocks) = (pool.threads(), conv.blocks(blocking));
         let (panels, panel_len) = (conv.filters.panels(A::LAYOUT), conv.filters.panel_len(A::LAYOUT));
-        // Each thread's part of the scratch stays put from layer to layer, and so in its cache.
-        let part = scratch.len() / threads / padded(1) * padded(1);
-        let scratch = Disjoint::new(scratch);
-        let temporary = |thread: usize| scratch.at(thread * part);
-        let rows = |thread: usize| scratch.at(thread * part + blocking.temporary_len);
-        let prepare = |block, units, owner, thread| {
+        let scratch = Scratch::new(scratch, threads);
+        let prepare = |block, units, rows, thread| {
             A::compile(
                 #[inline(always)]
-                || M::prepare::<A>(self, block, units, rows(owner), temporary(thread)),
+                || M::prepare::<A>(self, block, units, rows, scratch.own(thread)),
             );
         };
-        let multiply = |block, panel: usize, owner, thread| {
+        let multiply = |block, panel: usize, rows, thread| {
             let weights = weights.as_ptr().add(panel * panel_len);
             A::compile(
                 #[inline(always)]
-                || M::multiply::<A>(self, block, panel, weights, rows(owner), temporary(thread)),
+                || M::multiply::<A>(self, block, panel, weights, rows, scratch.own(thread)),
             );
         };
 
         // While there is a block for every thread, each keeps its rows in its own cache.
         let whole = blocks - blocks % threads;
         pool.run(whole, &|index, thread| {
-            let block = conv.block(blocking, index);
-            prepare(block, 0..M::units(conv, block), thread, thread);
-            (0..panels).for_each(|panel| multiply(block, panel, thread, thread));
+            let (block, rows) = (conv.block(blocking, index), scratch.own(thread).add(blocking.temporary_len));
+            prepare(block, 0..M::units(conv, block), rows, thread);
+            (0..panels).for_each(|panel| multiply(block, panel, rows, thread));
         });
 
         // The threads share the remaining blocks: first by input pixel, then by output channel.
-        let rest = blocks - whole;
+        let (rest, rows) = (blocks - whole, |number: usize| scratch.shared(0).at(number * padded(blocking.rows_len)));
         let pieces = threads.min(M::units(conv, conv.block(blocking, 0)));
         pool.run(rest * pieces, &|task, thread| {
             let (owner, piece) = (task / pieces, task % pieces);
             let block = conv.block(blocking, whole + owner);
             let units = M::units(conv, block);
-            prepare(block, units * piece / pieces..units * (piece + 1) / pieces, owner, thread);
+            prepare(block, units * piece / pieces..units * (piece + 1) / pieces, rows(owner), thread);
         });
         pool.run(rest * panels, &|task, thread| {
             let owner = task / panels;
-            multiply(conv.block(blocking, whole + owner), task % panels, owner, thread);
+            multiply(conv.block(blocking, whole + owner), task % panels, rows(owner), thread);
         });
     }
 }

@@ -52,6 +52,7 @@ impl Method for Direct {
             let pixel = job.input.pixel(top.wrapping_add(unit / columns), left.wrapping_add(unit % columns));
             job.input.read::<A::Vector, 1>(
                 [pixel],
+                A::ENCODING.is_scaled(),
                 #[inline(always)]
                 |channel, [value]| value.store(values.add(channel)),
             );
@@ -73,19 +74,23 @@ impl Method for Direct {
         let conv = job.conv;
         let ([height, width], [kernel_height, kernel_width]) = (block.size, conv.filters.kernel);
         let (columns, row_stride) = (window(conv, block.size)[1], A::ENCODING.row_stride(job.depth));
-        let panel_width = A::LAYOUT.panel;
-        let mut offsets = [0; MOST_PIXELS];
+        let (panel_width, tap_len) = (A::LAYOUT.panel, A::LAYOUT.panel_len(job.depth));
+        // Each output pixel's first row of input, and its place in the map.
+        let (mut offsets, mut places) = ([0; MOST_PIXELS], [0; MOST_PIXELS]);
         for y in 0..height {
             for x in 0..width {
                 offsets[y * width + x] = (y * conv.stride[0] * columns + x * conv.stride[1]) * row_stride;
+                places[y * width + x] = (block.origin[0] + y) * conv.size[1] + block.origin[1] + x;
             }
         }
+        let (gated, written) = (conv.filters.gated, panel_width >> usize::from(conv.filters.gated));
+        let first = panel * written;
         for tap in 0..kernel_height * kernel_width {
             let corner = rows.add((tap / kernel_width * columns + tap % kernel_width) * row_stride);
             let product = Product {
                 rows: height * width,
                 depth: job.depth,
-                panel: weights.add(tap * A::LAYOUT.panel_len(job.depth)),
+                panel: weights.add(tap * tap_len),
                 out: sums,
                 out_stride: panel_width,
                 accumulate: tap > 0,
@@ -93,22 +98,22 @@ impl Method for Direct {
             };
             product.run::<A>(
                 #[inline(always)]
-                |pixel| corner.add(offsets[pixel]),
+                |pixel| {
+                    if tap == 0 {
+                        job.epilogue.prefetch::<A::Vector>(places[pixel], first, written);
+                    }
+                    corner.add(offsets[pixel])
+                },
             );
         }
-        let (gated, written) = (conv.filters.gated, panel_width >> usize::from(conv.filters.gated));
-        let first = panel * written;
         for channel in (first..job.epilogue.stride().min(first + written)).step_by(A::Vector::LANES) {
             let mut writer = job.epilogue.writer::<A::Vector>(channel);
-            for y in 0..height {
-                let start = (block.origin[0] + y) * conv.size[1] + block.origin[1];
-                for x in 0..width {
-                    let from = sums.add((y * width + x) * panel_width + channel - first);
-                    if gated {
-                        writer.put_gated(start + x, A::Vector::load(from), A::Vector::load(from.add(written)));
-                    } else {
-                        writer.put(start + x, A::Vector::load(from));
-                    }
+            for (index, &pixel) in places[..height * width].iter().enumerate() {
+                let from = sums.add(index * panel_width + channel - first);
+                if gated {
+                    writer.put_gated(pixel, A::Vector::load(from), A::Vector::load(from.add(written)));
+                } else {
+                    writer.put(pixel, A::Vector::load(from));
                 }
             }
             writer.finish(block.index);

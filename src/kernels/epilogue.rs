@@ -1,6 +1,6 @@
 //! What a convolution does to its result as it writes it: bias, residual, gain, statistics.
 
-use super::buffer::Disjoint;
+use super::buffer::{Disjoint, LINE};
 use super::norm::{MOMENT_ROWS, Moments};
 use super::pointwise::Activation;
 use super::vector::Vector;
@@ -40,6 +40,18 @@ impl<'a> Epilogue<'a> {
     #[inline(always)]
     pub fn stride(&self) -> usize {
         self.stride
+    }
+
+    /// Fetches the lines that a pixel's `count` channels from `first` on will be written to and added to.
+    #[inline(always)]
+    pub unsafe fn prefetch<V: Vector>(&self, pixel: usize, first: usize, count: usize) {
+        for line in 0..count.div_ceil(LINE) {
+            let at = pixel * self.stride + first + line * LINE;
+            V::prefetch_to_write(self.values.at(0).wrapping_add(at).cast());
+            if let Some(residual) = self.residual {
+                V::prefetch(residual.as_ptr().wrapping_add(at).cast());
+            }
+        }
     }
 
     /// # Safety

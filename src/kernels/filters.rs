@@ -10,7 +10,7 @@ use super::engine::{Engine, dispatch_vector};
 use super::layout::{Encoding, Layout};
 use super::pool::Pool;
 use super::vector::Vector;
-use super::winograd::filter_matrix;
+use super::winograd::{filter_matrix, transform_filter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Algorithm {
@@ -19,6 +19,8 @@ pub enum Algorithm {
     Winograd2,
     /// F(4x4, 3x3): a quarter of the multiplies, four times the weights.
     Winograd4,
+    /// After an upsampling: a quarter of the multiplies, with as many weights.
+    Doubled,
 }
 
 impl Algorithm {
@@ -54,6 +56,11 @@ pub struct Filters {
 }
 
 impl Filters {
+    /// At the engine's own precision, with no gate.
+    pub fn new(inputs: Vec<usize>, outputs: usize, kernel: [usize; 2], transposed: bool, algorithm: Algorithm) -> Self {
+        Self { inputs, outputs, kernel, transposed, algorithm, narrow: None, gated: false }
+    }
+
     /// Input channels, with their padding.
     pub fn depth(&self) -> usize {
         self.inputs.iter().copied().map(padded).sum()
@@ -83,9 +90,9 @@ impl Filters {
     }
 
     /// Matrix products for each panel: the kernel's taps, or a Winograd tile's positions.
-    pub(super) fn products(&self) -> usize {
+    fn products(&self) -> usize {
         match self.algorithm {
-            Algorithm::Direct => self.taps(),
+            Algorithm::Direct | Algorithm::Doubled => self.taps(),
             Algorithm::Winograd2 => 16,
             Algorithm::Winograd4 => 36,
         }
@@ -141,6 +148,7 @@ impl Filters {
                     self.gather::<V>(weights, first, gathered);
                     match self.algorithm {
                         Algorithm::Direct => self.pack_taps::<V>(layout, gathered, panel, column),
+                        Algorithm::Doubled => self.pack_points::<V, 3>(layout, gathered, panel, column),
                         Algorithm::Winograd2 => self.pack_points::<V, 4>(layout, gathered, panel, column),
                         Algorithm::Winograd4 => self.pack_points::<V, 6>(layout, gathered, panel, column),
                     }
@@ -199,19 +207,15 @@ impl Filters {
         panel: *mut f32,
         column: usize,
     ) {
-        let (depth, mut matrix) = (self.depth(), filter_matrix::<N>());
-        matrix.iter_mut().filter(|_| self.transposed).for_each(|row| row.reverse());
+        let (depth, matrix) = (self.depth(), filter_matrix::<N>());
+        let (first, stride) = if self.transposed { (8, -(V::LANES as isize)) } else { (0, V::LANES as isize) };
         let point = |index: usize| gathered.add((9 * depth + index * (depth + 1)) * V::LANES);
         for row in 0..N {
             for channel in 0..depth {
-                let (taps, mut mixed) = (gathered.add(channel * 9 * V::LANES), [V::splat(0.0); 3]);
-                for tap in 0..9 {
-                    mixed[tap % 3] = V::load(taps.add(tap * V::LANES)).scaled_add(matrix[row][tap / 3], mixed[tap % 3]);
-                }
+                let values =
+                    transform_filter::<V, N>((gathered.add((9 * channel + first) * V::LANES), stride), &matrix, row);
                 for index in 0..N {
-                    let [a, b, c] = matrix[index];
-                    let value = mixed[2].scaled_add(c, mixed[1].scaled_add(b, mixed[0] * V::splat(a)));
-                    value.store(point(index).add(channel * V::LANES));
+                    values[index].store(point(index).add(channel * V::LANES));
                 }
             }
             for index in 0..N {

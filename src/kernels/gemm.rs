@@ -30,8 +30,11 @@ impl Product {
         let passes = self.rows.div_ceil(tile_rows);
         let panel_bytes = 4 * A::LAYOUT.panel_len(self.depth);
         // Each pass fetches its share of the next panel, so that memory is kept evenly busy.
-        let mut ahead =
-            Prefetch { address: self.panel.cast::<u8>().add(panel_bytes), stride: (128 / passes.max(1)).max(1) };
+        // A single pass asks for every line: left to the hardware, every other one costs a third more time.
+        let mut ahead = Prefetch {
+            address: self.panel.cast::<u8>().wrapping_add(panel_bytes),
+            stride: 64usize.div_ceil(passes.max(1)),
+        };
         let mut first = 0;
         while first < self.rows {
             let count = (self.rows - first).min(tile_rows);
@@ -80,7 +83,8 @@ impl Product {
                             let columns = [A::load_rhs::<$step>(rhs, 0), A::load_rhs::<$step>(rhs, 1)];
                             if self.prefetches && ($step * lanes) % 16 == 0 && 2 * $step * lanes < group_len {
                                 A::Vector::prefetch(ahead.address);
-                                ahead.address = ahead.address.wrapping_add(ahead.stride);
+                                A::Vector::prefetch(ahead.address.wrapping_add(ahead.stride));
+                                ahead.address = ahead.address.wrapping_add(2 * ahead.stride);
                             }
                             for row in 0..height {
                                 sums[row][0] = A::accumulate::<$step>(sums[row][0], lhs[row], columns[0]);

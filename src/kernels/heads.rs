@@ -5,7 +5,7 @@
 //! vector, and a head of any size wastes no columns.
 
 use super::arithmetic::{Arithmetic, LHS_WORDS, encode_row};
-use super::buffer::{Disjoint, LINE, padded};
+use super::buffer::{Disjoint, LINE, Scratch, padded};
 use super::columns::{encode_columns, gather_rows, scatter_rows};
 use super::gemm::Product;
 use super::layout::Layout;
@@ -81,24 +81,23 @@ impl Heads {
         3 * (CHUNK + padded(self.size) + 1) * WIDEST
     }
 
-    /// Packs `scored` and `mixed`, which have equally many tokens, into `words`.
+    /// Packs `scored` and `mixed`, which have equally many tokens, into the shared scratch at `offset`.
     ///
     /// # Safety
-    /// `private` has `columns_len` words for each thread, and the CPU has `A`'s instructions.
+    /// That has `packed_len` words, each thread has `columns_len`, and the CPU has `A`'s instructions.
     pub unsafe fn pack<A: Arithmetic>(
         self,
         pool: &mut Pool,
         (scored, mixed): (&[f32], Option<&[f32]>),
-        words: &mut [f32],
-        private: Disjoint,
+        scratch: Scratch,
+        offset: usize,
     ) -> Packed {
         let tokens = scored.len() / self.stride;
-        assert!(words.len() >= self.packed_len(tokens) && mixed.is_none_or(|mixed| mixed.len() == scored.len()));
-        let (packed, chunks) = (Packed { heads: self, tokens, words: Disjoint::new(words) }, tokens.div_ceil(CHUNK));
+        assert!(mixed.is_none_or(|mixed| mixed.len() == scored.len()));
+        let (packed, chunks) = (Packed { heads: self, tokens, words: scratch.shared(offset) }, tokens.div_ceil(CHUNK));
         let sides = 1 + usize::from(mixed.is_some());
         pool.run(self.count * chunks * sides, &|task, thread| {
-            let (place, private) =
-                ([task / sides / chunks, task / sides % chunks], private.at(thread * self.columns_len()));
+            let (place, private) = ([task / sides / chunks, task / sides % chunks], scratch.own(thread));
             A::compile(
                 #[inline(always)]
                 || match mixed.filter(|_| task % sides == 1) {

@@ -53,8 +53,8 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn low_bits_as_exponent(self) -> Self {
-        Self(unsafe { vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))) })
+    fn times_power(self, whole: Self) -> Self {
+        self * Self(unsafe { vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(whole.0))) })
     }
 
     #[inline(always)]
@@ -80,6 +80,11 @@ impl Vector for Neon {
     #[inline(always)]
     unsafe fn prefetch(address: *const u8) {
         asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+
+    #[inline(always)]
+    unsafe fn prefetch_to_write(address: *const u8) {
+        asm!("prfm pstl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
 

@@ -49,7 +49,7 @@ impl Activation {
                 for coefficient in [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
                     series = (series + x.constant(0.5 * coefficient)) * t;
                 }
-                let bell = (x * x * x.constant(-0.5 * LOG2_E)).exp2();
+                let bell = (x * x * x.constant(-0.5 * LOG2_E)).exp2(false);
                 let tail = series * bell;
                 let below = is_positive.mul_add(tail.scaled_add(-2.0, one), tail);
                 (x * below, (x * bell).scaled_add(0.398_942_3, below))

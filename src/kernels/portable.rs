@@ -55,8 +55,8 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn low_bits_as_exponent(self) -> Self {
-        Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
+    fn times_power(self, whole: Self) -> Self {
+        self * Self(whole.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
     }
 
     #[inline(always)]

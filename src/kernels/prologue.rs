@@ -52,7 +52,7 @@ impl Input<'_> {
     }
 
     /// Calls `take(channel, values)` for each vector of channels, with its values at `N` pixels.
-    /// A missing pixel is zero, as a convolution's padding is.
+    /// A missing pixel is zero, as a convolution's padding is. A `rough` SiLU is enough for 16 bits.
     ///
     /// # Safety
     /// [`Self::check`] has passed, and the pixels come from [`Self::pixel`].
@@ -60,6 +60,7 @@ impl Input<'_> {
     pub(super) unsafe fn read<V: Vector, const N: usize>(
         &self,
         pixels: [Option<usize>; N],
+        rough: bool,
         mut take: impl FnMut(usize, [V; N]),
     ) {
         let mut channel = 0;
@@ -67,7 +68,7 @@ impl Input<'_> {
             for at in (0..padded(source.channels)).step_by(V::LANES) {
                 let (lane, mut values) = (self.lane_of::<V>(source, at, channel), [V::splat(0.0); N]);
                 for index in 0..N {
-                    values[index] = lane.at(pixels[index]);
+                    values[index] = lane.at(pixels[index], rough);
                 }
                 take(channel, values);
                 channel += V::LANES;
@@ -109,9 +110,9 @@ pub(super) struct Lane<V> {
 
 impl<V: Vector> Lane<V> {
     #[inline(always)]
-    pub unsafe fn at(&self, pixel: Option<usize>) -> V {
+    pub unsafe fn at(&self, pixel: Option<usize>, rough: bool) -> V {
         let Some(pixel) = pixel else { return V::splat(0.0) };
         let value = V::load(self.start.add(pixel * self.stride)).mul_add(self.scale, self.shift);
-        if self.silu { value.silu() } else { value }
+        if self.silu { value.silu(rough) } else { value }
     }
 }

@@ -111,6 +111,19 @@ impl Reading {
         if self.upsample { reference::upsample(&map) } else { map }
     }
 
+    /// A layer on this, with one pixel of padding below and to the right.
+    fn conv(&self, outputs: usize, (algorithm, kernel, stride): Method, padding: [usize; 2]) -> Conv {
+        let side = |axis: usize| {
+            ((self.size[axis] << usize::from(self.upsample)) + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1
+        };
+        Conv {
+            filters: Filters::new(self.channels.clone(), outputs, kernel, false, algorithm),
+            stride,
+            padding,
+            size: [0, 1].map(side),
+        }
+    }
+
     fn with_input<R>(&self, engine: Engine, pool: &mut Pool, work: impl FnOnce(&mut Pool, &Input) -> R) -> R {
         let buffers: Vec<_> = (self.maps().iter().zip(&self.channels))
             .map(|(map, &channels)| {
@@ -166,8 +179,12 @@ fn packed(filters: &Filters, engine: Engine, weights: &[f32]) -> Vec<f32> {
     packed
 }
 
-fn methods() -> impl Strategy<Value = (Algorithm, [usize; 2], [usize; 2])> {
+/// With its kernel and its stride.
+type Method = (Algorithm, [usize; 2], [usize; 2]);
+
+fn methods() -> impl Strategy<Value = Method> {
     prop_oneof![
+        Just((Algorithm::Doubled, [3, 3], [1, 1])),
         Just((Algorithm::Winograd2, [3, 3], [1, 1])),
         Just((Algorithm::Winograd4, [3, 3], [1, 1])),
         (Just(Algorithm::Direct), select(&[[1, 1], [3, 3], [2, 3]][..]), [1usize..3, 1usize..3]),
@@ -187,10 +204,12 @@ proptest! {
         threads in 2usize..6,
         cache_bytes in select(&[1usize << 14, 1 << 20][..]),
     ) {
-        let map = reading.expected();
-        let size = [0, 1].map(|axis| (map.shape()[axis + 1] + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1);
-        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, gated: false, algorithm };
-        let conv = Conv { filters, stride, padding, size };
+        let (reading, padding) = match algorithm {
+            Algorithm::Doubled => (Reading { upsample: true, ..reading }, [1, 1]),
+            _ => (reading, padding),
+        };
+        let (map, conv) = (reading.expected(), reading.conv(outputs, (algorithm, kernel, stride), padding));
+        let size = conv.size;
         let weights = random((outputs, map.dim().0, kernel[0], kernel[1]), reading.seed + 2);
         let bias = random((outputs, 1, 1), reading.seed + 3);
         let residual = random((outputs, size[0], size[1]), reading.seed + 4) * f64::from(u8::from(with_residual));
@@ -254,15 +273,7 @@ proptest! {
 /// A linear layer with one output whose weights all equal one, on one token.
 fn sum_by_product((engine, narrow): (Engine, Option<Encoding>), values: &[f32]) -> f32 {
     let depth = values.len();
-    let filters = Filters {
-        inputs: vec![depth],
-        outputs: 1,
-        kernel: [1, 1],
-        transposed: true,
-        narrow,
-        gated: false,
-        algorithm: Algorithm::Direct,
-    };
+    let filters = Filters { narrow, ..Filters::new(vec![depth], 1, [1, 1], true, Algorithm::Direct) };
     let conv = Conv { filters, stride: [1, 1], padding: [0, 0], size: [1, 1] };
     let (ones, zeros, mut out) = (vec![1.0; depth], vec![0.0; depth], poisoned(padded(1)));
     let sources = [Source { values, channels: depth, moments: &[] }];
@@ -303,6 +314,30 @@ fn the_variance_survives_a_large_mean() {
 }
 
 #[test]
+fn silu_is_right_far_into_both_tails() {
+    let map = Map::from_shape_fn((1, 1, 400), |(.., at)| f64::from((at as f32 / 20.0 - 10.0).powi(5)));
+    let (values, ones, zeros) = (stored(&map), [1.0; padded(1)], [0.0; padded(1)]);
+    let sources = [Source { values: &values, channels: 1, moments: &[] }];
+    let input = Input { sources: &sources, size: [1, 400], upsample: false, scale: &ones, shift: &zeros, silu: true };
+    for engine in engines(1 << 20) {
+        let mut out = poisoned(values.len());
+        resample(engine, &mut Pool::new(1).unwrap(), &input, false, &mut out);
+        for (actual, expected) in out.iter().zip(stored(&reference::silu(&map))) {
+            assert!((actual - expected).abs() <= 1e-5 * expected.abs() + 1e-20, "{engine:?}: {actual} for {expected}");
+        }
+    }
+}
+
+#[test]
+fn a_task_s_panic_reaches_the_caller_and_the_pool_goes_on() {
+    let (mut pool, runs) = (Pool::new(3).unwrap(), AtomicUsize::new(0));
+    let failing = std::panic::AssertUnwindSafe(|| pool.run(9, &|task, _| assert_ne!(task, 7)));
+    assert!(std::panic::catch_unwind(failing).is_err());
+    pool.run(9, &|_, _| _ = runs.fetch_add(1, Ordering::Relaxed));
+    assert_eq!(runs.into_inner(), 9);
+}
+
+#[test]
 fn the_pool_runs_each_task_once_even_after_sleeping() {
     let mut pool = Pool::new(5).unwrap();
     for tasks in (0..2000).map(|round| round % 23) {
@@ -326,10 +361,8 @@ proptest! {
         outputs in 1usize..40,
         images in 1usize..4,
     ) {
-        let map = reading.expected();
-        let size = [0, 1].map(|axis| (map.shape()[axis + 1] + padding[axis] + 1 - kernel[axis]) / stride[axis] + 1);
-        let filters = Filters { inputs: reading.channels.clone(), outputs, kernel, transposed: false, narrow: None, gated: false, algorithm: Algorithm::Direct };
-        let conv = Conv { filters, stride, padding, size };
+        let (map, conv) = (reading.expected(), reading.conv(outputs, (Algorithm::Direct, kernel, stride), padding));
+        let size = conv.size;
         let gradients: Vec<Map> = (0..images as u32).map(|image| random((outputs, size[0], size[1]), reading.seed + 2 + image)).collect();
         let expected = reference::weight_gradient(&conv, &map, &gradients.iter().fold(&gradients[0] * 0.0, |sum, gradient| sum + gradient));
         let gradients: Vec<_> = gradients.iter().map(stored).collect();
@@ -361,15 +394,7 @@ fn usual_layers_divide_well_among_the_cores_of_arm_boards() {
                 layers.into_iter().flat_map(|layer| [(layer, 1), (layer, 3)]).map(|((channels, side), taps)| {
                     let (kernel, size) = ([taps; 2], [side; 2]);
                     let algorithm = Algorithm::choose(kernel, [1, 1], size, channels * channels * taps * taps);
-                    let filters = Filters {
-                        inputs: vec![channels],
-                        outputs: channels,
-                        kernel,
-                        transposed: false,
-                        narrow: None,
-                        gated: false,
-                        algorithm,
-                    };
+                    let filters = Filters::new(vec![channels], channels, kernel, false, algorithm);
                     Conv { filters, stride: [1, 1], padding: [taps / 2; 2], size }.balance(engine, threads)
                 });
             let shares: Vec<f64> = shares.collect();

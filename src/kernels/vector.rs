@@ -14,6 +14,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     const LANES: usize;
     /// Rows of the matrix kernel's register tile, which is two vectors wide.
     const TILE_ROWS: usize;
+    /// What a power of 2 must be clamped to.
+    const LARGEST_POWER: f32 = 100.0;
 
     /// Runs `work`, which must be inlined, compiled for this instruction set.
     unsafe fn compile<R>(work: impl FnOnce() -> R) -> R;
@@ -26,8 +28,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn max(self, other: Self) -> Self;
     /// The smaller lane; a NaN in `other` is kept.
     fn min(self, other: Self) -> Self;
-    /// Moves each lane's low bits into the exponent field.
-    fn low_bits_as_exponent(self) -> Self;
+    /// `self` times 2 to the power of a whole number from [`Self::split_power`].
+    fn times_power(self, whole: Self) -> Self;
     fn sum(self) -> f32;
     fn largest(self) -> f32;
     /// The lanes of both vectors, taken in turn.
@@ -82,9 +84,13 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         }
     }
 
-    /// Asks for a line to be brought into the level-2 cache. Any address is allowed.
+    /// Asks for a line to be brought into this core's cache. Any address is allowed.
     #[inline(always)]
     unsafe fn prefetch(_address: *const u8) {}
+
+    /// Likewise, and for other cores to give it up.
+    #[inline(always)]
+    unsafe fn prefetch_to_write(_address: *const u8) {}
 
     #[inline(always)]
     fn constant(self, value: f32) -> Self {
@@ -98,31 +104,40 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         self.mul_add(self.constant(factor), addend)
     }
 
-    /// 2 to the power of each lane, to a relative 3e-7, with the power clamped to ±100.
+    /// A power within ±[`Self::LARGEST_POWER`] as its distance from the nearest whole number, and that number in
+    /// the form that [`Self::times_power`] takes.
     #[inline(always)]
-    fn exp2(self) -> Self {
-        self.constant(100.0).min(self.constant(-100.0).max(self)).exp2_within_range(false)
-    }
-
-    /// The same for powers that need no clamping, and if `rough` only to 8e-5.
-    #[inline(always)]
-    fn exp2_within_range(self, rough: bool) -> Self {
+    fn split_power(self) -> [Self; 2] {
         // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits; 127 is the bias.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        let whole = self + self.constant(ROUNDER);
+        [self - (whole - self.constant(ROUNDER)), whole]
+    }
+
+    /// 2 to the power of each lane, to a relative 3e-7, or if `rough` to 8e-5.
+    #[inline(always)]
+    fn exp2(self, rough: bool) -> Self {
+        let bounded = self.constant(Self::LARGEST_POWER).min(self.constant(-Self::LARGEST_POWER).max(self));
+        if Self::LARGEST_POWER.is_finite() { bounded } else { self }.exp2_within_range(rough)
+    }
+
+    /// The same for powers that need no clamping.
+    #[inline(always)]
+    fn exp2_within_range(self, rough: bool) -> Self {
         // Fits of 2^x on [-0.5, 0.5], highest power first.
         const FINE: [f32; 6] = [0.001_339_086, 0.009_676_032, 0.055_503_57, 0.240_221_07, 0.693_147_24, 1.000_000_1];
         const ROUGH: [f32; 4] = [0.055_171_67, 0.242_611_12, 0.693_261, 0.999_928_07];
-        let (whole, coefficients) = (self + self.constant(ROUNDER), if rough { &ROUGH[..] } else { &FINE[..] });
-        let (fraction, mut series) = (self - (whole - self.constant(ROUNDER)), self.constant(coefficients[0]));
+        let ([fraction, whole], coefficients) = (self.split_power(), if rough { &ROUGH[..] } else { &FINE[..] });
+        let mut series = self.constant(coefficients[0]);
         for index in 1..coefficients.len() {
             series = series.mul_add(fraction, self.constant(coefficients[index]));
         }
-        series * whole.low_bits_as_exponent()
+        series.times_power(whole)
     }
 
     #[inline(always)]
     fn sigmoid(self) -> Self {
-        self.constant(1.0) / (self.constant(1.0) + (self * self.constant(-std::f32::consts::LOG2_E)).exp2())
+        self.constant(1.0) / (self.constant(1.0) + (self * self.constant(-std::f32::consts::LOG2_E)).exp2(false))
     }
 
     #[inline(always)]
@@ -132,8 +147,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     }
 
     #[inline(always)]
-    fn silu(self) -> Self {
-        self / (self.constant(1.0) + (self * self.constant(-std::f32::consts::LOG2_E)).exp2())
+    fn silu(self, rough: bool) -> Self {
+        self / (self.constant(1.0) + (self * self.constant(-std::f32::consts::LOG2_E)).exp2(rough))
     }
 }
 

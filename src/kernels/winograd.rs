@@ -2,6 +2,9 @@
 //!
 //! `N = 4` interpolates at 0, ±1 and ∞. `N = 6` uses 0, ±2/3, ±3/2 and ∞, which amplify rounding
 //! errors less than the usual ±1, ±2.
+//!
+//! `N = 3` convolves an input whose pixels are doubled, and reads it before that. Along an axis, pixels
+//! a, b, c give the outputs g₀(a − b) + s b and s b + g₂(c − b), where s is the sum of the taps.
 
 use std::ops::Range;
 
@@ -10,6 +13,7 @@ use super::buffer::LINE;
 use super::conv::{Block, Blocking, Conv, Job, Method, even_part};
 use super::engine::Engine;
 use super::gemm::Product;
+use super::prologue::Input;
 use super::vector::Vector;
 
 const NEAR: f32 = 2.0 / 3.0;
@@ -17,6 +21,9 @@ const FAR: f32 = 1.5;
 
 /// G, the matrix that takes three taps to the interpolation points.
 pub fn filter_matrix<const N: usize>() -> [[f32; 3]; N] {
+    if N == 3 {
+        return std::array::from_fn(|point| [[1.0, 0.0, 0.0], [1.0; 3], [0.0, 0.0, 1.0]][point]);
+    }
     let points: &[f32] = if N == 4 { &[0.0, 1.0, -1.0] } else { &[0.0, NEAR, -NEAR, FAR, -FAR] };
     std::array::from_fn(|point| {
         let Some(&at) = points.get(point) else { return [0.0, 0.0, 1.0] };
@@ -25,10 +32,45 @@ pub fn filter_matrix<const N: usize>() -> [[f32; 3]; N] {
     })
 }
 
+/// One row of G g Gᵀ, for a vector of filters whose nine taps lie `stride` floats apart.
+#[inline(always)]
+pub unsafe fn transform_filter<V: Vector, const N: usize>(
+    (taps, stride): (*const f32, isize),
+    matrix: &[[f32; 3]; N],
+    row: usize,
+) -> [V; N] {
+    let (mut mixed, [top, middle, bottom]) = ([V::splat(0.0); 3], matrix[row]);
+    for column in 0..3 {
+        let tap = |y: usize| taps.offset((3 * y + column) as isize * stride);
+        mixed[column] = match row {
+            0 => V::load(tap(0)) * V::splat(top),
+            _ if row == N - 1 => V::load(tap(2)),
+            _ => {
+                V::load(tap(2)).scaled_add(bottom, V::load(tap(1)).scaled_add(middle, V::load(tap(0)) * V::splat(top)))
+            }
+        };
+    }
+    let mut out = [mixed[2]; N];
+    out[0] = mixed[0] * V::splat(matrix[0][0]);
+    for index in (1..N - 1).step_by(2) {
+        let [left, middle, right] = matrix[index];
+        let even = mixed[2].scaled_add(right, mixed[0] * V::splat(left));
+        out[index] = mixed[1].scaled_add(middle, even);
+        if N > 3 {
+            out[index + 1] = mixed[1].scaled_add(-middle, even);
+        }
+    }
+    out
+}
+
 /// Bᵀ d, along one axis.
 #[inline(always)]
 pub fn transform_input<V: Vector, const N: usize>(d: [V; N]) -> [V; N] {
     let mut out = d;
+    if N == 3 {
+        (out[0], out[2]) = (d[0] - d[1], d[2] - d[1]);
+        return out;
+    }
     if N == 4 {
         (out[0], out[1], out[2], out[3]) = (d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]);
         return out;
@@ -45,10 +87,14 @@ pub fn transform_input<V: Vector, const N: usize>(d: [V; N]) -> [V; N] {
     out
 }
 
-/// Aᵀ m, along one axis. The first `N - 2` values are the result.
+/// Aᵀ m, along one axis. The first values are the result.
 #[inline(always)]
 fn transform_output<V: Vector, const N: usize>(m: [V; N]) -> [V; N] {
     let mut out = m;
+    if N == 3 {
+        (out[0], out[1]) = (m[0] + m[1], m[2] + m[1]);
+        return out;
+    }
     let (near_sum, near_difference) = (m[1] + m[2], m[1] - m[2]);
     if N == 4 {
         (out[0], out[1]) = (m[0] + near_sum, near_difference + m[3]);
@@ -83,7 +129,9 @@ pub struct Winograd<const N: usize>;
 
 impl<const N: usize> Winograd<N> {
     /// Output pixels along a tile's side.
-    const SIDE: usize = N - 2;
+    const SIDE: usize = if N == 3 { 2 } else { N - 2 };
+    /// Input pixels from one tile to the next.
+    const STEP: usize = N - 2;
 
     fn tiles(size: [usize; 2]) -> [usize; 2] {
         size.map(|side| side.div_ceil(Self::SIDE))
@@ -127,23 +175,27 @@ impl<const N: usize> Method for Winograd<N> {
         let [down, across] = Self::tiles(block.size);
         let (depth, row_stride) = (job.depth, A::ENCODING.row_stride(job.depth));
         let position_stride = Self::position_stride(down * across, row_stride);
-        let [top, left] = [0, 1].map(|axis| block.origin[axis].wrapping_sub(job.conv.padding[axis]));
+        let [top, left] =
+            [0, 1].map(|axis| (block.origin[axis] / Self::SIDE * Self::STEP).wrapping_sub(job.conv.padding[axis]));
+        let input =
+            if N == 3 { Input { size: job.input.source_size(), upsample: false, ..*job.input } } else { *job.input };
         // A ring of N columns, each transformed vertically; a tile shares two with its neighbour.
         let line = depth + LINE;
         let column = |x: usize| temporary.add(x % N * N * line);
         let unscaled = temporary.add(N * N * line);
 
         for tile in units.clone() {
-            let (y, x) = (tile / across * Self::SIDE, tile % across * Self::SIDE);
+            let (y, x) = (tile / across * Self::STEP, tile % across * Self::STEP);
             let shared = if x > 0 && tile > units.start { 2 } else { 0 };
             for x in x + shared..x + N {
                 let mut pixels = [None; N];
                 for row in 0..N {
-                    pixels[row] = job.input.pixel(top.wrapping_add(y + row), left.wrapping_add(x));
+                    pixels[row] = input.pixel(top.wrapping_add(y + row), left.wrapping_add(x));
                 }
                 let to = column(x);
-                job.input.read::<A::Vector, N>(
+                input.read::<A::Vector, N>(
                     pixels,
+                    A::ENCODING.is_scaled(),
                     #[inline(always)]
                     |channel, values| {
                         let values = transform_input(values);
@@ -159,6 +211,14 @@ impl<const N: usize> Method for Winograd<N> {
                 let encoded = rows.add(row * N * position_stride + tile * row_stride);
                 let (to, to_stride) =
                     if A::ENCODING.is_scaled() { (unscaled, line) } else { (encoded, position_stride) };
+                // In a block that threads share, other cores still hold the last layer's rows.
+                if units.len() < down * across && tile + 1 < units.end {
+                    for index in 0..N {
+                        for at in (0..row_stride).step_by(LINE) {
+                            A::Vector::prefetch_to_write(encoded.add(index * position_stride + row_stride + at).cast());
+                        }
+                    }
+                }
                 let mut squares = [A::Vector::splat(0.0); N];
                 for channel in (0..depth).step_by(A::Vector::LANES) {
                     let mut values = squares;
@@ -200,12 +260,18 @@ impl<const N: usize> Method for Winograd<N> {
     ) {
         let [down, across] = Self::tiles(block.size);
         let (panel_width, row_stride) = (A::LAYOUT.panel, A::ENCODING.row_stride(job.depth));
+        let position_stride = Self::position_stride(down * across, row_stride);
+        let (mut pixels, share) = (block.pixels(job.conv.size[1]), (block.size[0] * block.size[1]).div_ceil(N * N));
+        let len = A::LAYOUT.panel_len(job.depth);
         for position in 0..N * N {
-            let rows = rows.add(position * Self::position_stride(down * across, row_stride));
+            for pixel in pixels.by_ref().take(share) {
+                job.epilogue.prefetch::<A::Vector>(pixel, panel * panel_width, panel_width);
+            }
+            let rows = rows.add(position * position_stride);
             let product = Product {
                 rows: down * across,
                 depth: job.depth,
-                panel: weights.add(position * A::LAYOUT.panel_len(job.depth)),
+                panel: weights.add(position * len),
                 out: products.add(position * panel_width),
                 out_stride: N * N * panel_width,
                 accumulate: false,

@@ -41,7 +41,13 @@ macro_rules! intrinsics {
 
         #[inline(always)]
         unsafe fn prefetch(address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast());
+            _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        }
+
+        /// The intrinsic needs a target feature that is not stable. CPUs without the instruction skip it.
+        #[inline(always)]
+        unsafe fn prefetch_to_write(address: *const u8) {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
     };
 }
@@ -73,8 +79,8 @@ impl Vector for Avx2 {
     intrinsics!(_mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_max_ps, _mm256_min_ps);
 
     #[inline(always)]
-    fn low_bits_as_exponent(self) -> Self {
-        unsafe { Self::from_bits(_mm256_slli_epi32::<23>(self.bits())) }
+    fn times_power(self, whole: Self) -> Self {
+        self * unsafe { Self::from_bits(_mm256_slli_epi32::<23>(whole.bits())) }
     }
 
     #[inline(always)]
@@ -113,6 +119,7 @@ operators!(Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const TILE_ROWS: usize = 8;
+    const LARGEST_POWER: f32 = f32::INFINITY;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
@@ -122,8 +129,14 @@ impl Vector for Avx512 {
     intrinsics!(_mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps, _mm512_max_ps, _mm512_min_ps);
 
     #[inline(always)]
-    fn low_bits_as_exponent(self) -> Self {
-        unsafe { Self::from_bits(_mm512_slli_epi32::<23>(self.bits())) }
+    fn split_power(self) -> [Self; 2] {
+        let fraction = Self(unsafe { _mm512_reduce_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0) });
+        [fraction, self - fraction]
+    }
+
+    #[inline(always)]
+    fn times_power(self, whole: Self) -> Self {
+        Self(unsafe { _mm512_scalef_ps(self.0, whole.0) })
     }
 
     #[inline(always)]

@@ -70,6 +70,17 @@ def test_either_exporter_s_graph_is_fused_and_right(binary, dynamo, timestep, ch
     assert not {"Conv", "Gemm", "MatMul", "Softmax", "InstanceNormalization", "Resize", "Pad"} & stock_operators(
         binary, "model.onnx"
     )
+    layers = [layer["name"] for layer in bench(binary, "-m", "model.onnx")["layers"] if "upsampling" in layer["kind"]]
+    assert len(layers) == 1
+
+
+def test_one_head_needs_half_the_projections(binary):
+    counts = []
+    for head_size in (8, None):
+        write_onnx(unet(attention_head_dim=head_size), torch.tensor([1.5]))
+        kinds = [layer["kind"] for layer in bench(binary, "-m", "model.onnx")["layers"]]
+        counts.append(kinds.count("direct 1x1 24>24 at 1x64"))
+    assert counts == [16, 8]
 
 
 def test_weights_outside_the_model_s_folder_are_not_read(binary, refused):

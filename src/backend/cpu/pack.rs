@@ -1,19 +1,21 @@
 //! A program's weights in the layout of one instruction set and precision, as one mappable file.
 
+use std::borrow::Cow;
 use std::io::Write;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
+use ndarray::{ArrayView2, ShapeBuilder};
 
-use super::program::{Constant, Form, Program, Weight};
+use super::program::{Constant, Form, Program, Square, Weight};
 use super::target::Target;
-use crate::bundle::{Component, cache, files};
+use crate::bundle::{Component, Weights, cache, files};
 use crate::kernels::{Engine, Layout, Pool, padded};
 use crate::{Progress, Stage};
 
 /// Raise this when the same program and layout pack to other bytes.
-const LAYOUT_VERSION: u8 = 2;
+const LAYOUT_VERSION: u8 = 3;
 const HEADER_BYTES: usize = 64;
 
 /// A file of packed weights that may not exist yet.
@@ -53,6 +55,9 @@ impl<'a> Pack<'a> {
 
     /// The weights in `file`, if its header and length are this pack's.
     pub fn accept(&self, file: Mmap) -> Option<PackedWeights> {
+        // It is only advice.
+        #[cfg(target_os = "linux")]
+        let _ = file.advise(memmap2::Advice::HugePage);
         (file.len() == self.file_len() && file.starts_with(self.header().as_bytes()))
             .then_some(PackedWeights { file, is_stored: true })
     }
@@ -61,13 +66,9 @@ impl<'a> Pack<'a> {
     pub fn write(&self, network: &Component, threads: usize, to: &mut dyn Write, progress: &Progress) -> Result<()> {
         let stored = network.verified_weights()?;
         let (engine, mut pool, mut scratch) = (Engine::for_packing(self.layout), Pool::new(threads)?, Vec::new());
-        to.write_all(self.header().as_bytes())?;
-        let mut words = Vec::new();
+        let (mut to, mut words) = (InHugePages { to, pending: self.header().into() }, Vec::new());
         for weight in &self.weights {
-            let values = match &weight.constant {
-                Constant::Stored(name) => stored.values(name),
-                Constant::Inline(values) => values,
-            };
+            let values = &*values_of(weight, &stored)?;
             match &weight.form {
                 Form::Filters(filters) => {
                     ensure!(
@@ -82,25 +83,64 @@ impl<'a> Pack<'a> {
                         let panels = first..panels.min(first + threads);
                         words.resize(panels.len() * filters.panel_len(self.layout), 0.0);
                         filters.pack((engine, &mut pool), self.layout, (values, panels), &mut words, &mut scratch);
-                        to.write_all(bytemuck::cast_slice(&words))?;
+                        to.put(bytemuck::cast_slice(&words))?;
                     }
                 }
                 Form::Table(len) => {
-                    to.write_all(bytemuck::cast_slice(values.get(..*len).context("a table is cut short")?))?
+                    to.put(bytemuck::cast_slice(values.get(..*len).context("a table is cut short")?))?
                 }
                 Form::Channels(counts) => {
                     words.resize(weight.words.len(), 0.0);
                     spread(values, counts, &mut words);
-                    to.write_all(bytemuck::cast_slice(&words))?;
+                    to.put(bytemuck::cast_slice(&words))?;
                 }
             }
             stored.release();
             let padding = padded(weight.words.len()) - weight.words.len();
-            to.write_all(&[0; 4 * padded(1)][..4 * padding])?;
+            to.put(&[0; 4 * padded(1)][..4 * padding])?;
             progress.advance(Stage::Pack, 4 * padded(weight.words.end), 4 * self.words);
         }
+        Ok(to.to.write_all(&to.pending)?)
+    }
+}
+
+/// Linux caches a file in pages as large as the writes that made it. Huge ones are far quicker to map.
+struct InHugePages<'a> {
+    to: &'a mut dyn Write,
+    pending: Vec<u8>,
+}
+
+impl InHugePages<'_> {
+    fn put(&mut self, mut bytes: &[u8]) -> std::io::Result<()> {
+        const PAGE: usize = 2 << 20;
+        while let Some((first, rest)) = bytes.split_at_checked(PAGE - self.pending.len()) {
+            self.pending.extend(first);
+            self.to.write_all(&self.pending)?;
+            self.pending.clear();
+            bytes = rest;
+        }
+        self.pending.extend(bytes);
         Ok(())
     }
+}
+
+/// A weight's values, after any layer that it is passed through.
+fn values_of<'a>(weight: &'a Weight, stored: &'a Weights) -> Result<Cow<'a, [f32]>> {
+    let read = |constant: &'a Constant| match constant {
+        Constant::Stored(name) => stored.values(name),
+        Constant::Inline(values) => values,
+    };
+    let values = read(&weight.constant);
+    let Some(Square { constant, transposed }) = &weight.then else { return Ok(values.into()) };
+    let width = read(constant).len().isqrt();
+    // In f64, so that the order of the sums, which follows the CPU, does not show.
+    let matrix = |values: &[f32], transposed: bool| {
+        ArrayView2::from_shape((width, values.len() / width.max(1)).set_f(transposed), values)
+            .map(|view| view.mapv(f64::from))
+    };
+    let by_input = matches!(&weight.form, Form::Filters(filters) if filters.transposed);
+    let product = matrix(read(constant), *transposed)?.dot(&matrix(values, by_input)?);
+    Ok(if by_input { product.t() } else { product.view() }.iter().map(|&value| value as f32).collect())
 }
 
 /// One value for each padded channel, from one for each channel or for each equal group of them.

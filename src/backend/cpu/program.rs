@@ -88,7 +88,7 @@ pub struct ConvOp {
 }
 
 /// What is done to a kernel's input as it is read, in this order.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
     pub sources: Vec<MapId>,
     pub norm: Option<Norm>,
@@ -99,13 +99,13 @@ pub struct Reading {
     pub size: [usize; 2],
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Norm {
     pub groups: usize,
     pub epsilon: f32,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Affine {
     /// Whether the values multiply, not add.
     pub scales: bool,
@@ -113,7 +113,7 @@ pub struct Affine {
 }
 
 /// One value for each padded channel.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ByChannel {
     Weight(Weight),
     /// A map of one pixel.
@@ -121,18 +121,28 @@ pub enum ByChannel {
 }
 
 /// A constant of the graph, as the kernels want it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Weight {
     pub constant: Constant,
     pub form: Form,
+    /// Another layer that it is passed through as it is packed.
+    pub then: Option<Square>,
     /// Where it lies among the packed weights, once they are laid out for a CPU.
     #[serde(skip)]
     pub words: Range<usize>,
 }
 
+/// The weights of a linear layer with as many outputs as inputs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Square {
+    pub constant: Constant,
+    /// Whether they are `[inputs][outputs]`.
+    pub transposed: bool,
+}
+
 impl Weight {
     pub fn new(constant: Constant, form: Form) -> Self {
-        Self { constant, form, words: 0..0 }
+        Self { constant, form, then: None, words: 0..0 }
     }
 
     /// Its name, if it is in the bundle's weights.
@@ -141,14 +151,14 @@ impl Weight {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Constant {
     /// A tensor in the bundle's weights.
     Stored(String),
     Inline(Vec<f32>),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Form {
     Filters(Filters),
     /// Spread evenly over the channels of sources with these counts, each padded.
@@ -243,6 +253,7 @@ impl Op {
                 let (filters, [height, width]) = (&op.conv.filters, op.conv.size);
                 let method = match filters.algorithm {
                     Algorithm::Direct => format!("direct {}x{}", filters.kernel[0], filters.kernel[1]),
+                    Algorithm::Doubled => "upsampling 3x3".into(),
                     Algorithm::Winograd2 => "winograd F(2)".into(),
                     Algorithm::Winograd4 => "winograd F(4)".into(),
                 };
@@ -255,6 +266,19 @@ impl Op {
 }
 
 impl Program {
+    /// Whether only one step reads `map`, and tract does not.
+    pub fn is_read_once(&self, map: MapId) -> bool {
+        self.steps.iter().filter(|step| step.op.inputs().contains(&map)).count() == 1
+            && self.segments.iter().flat_map(|segment| &segment.exports).all(|(export, _)| *export != map)
+    }
+
+    pub fn remove_step(&mut self, index: usize) -> Step {
+        for end in self.segments.iter_mut().flat_map(|segment| [&mut segment.steps.start, &mut segment.steps.end]) {
+            *end -= usize::from(*end > index);
+        }
+        self.steps.remove(index)
+    }
+
     /// Every weight, in the order that it is read.
     pub fn weights(&mut self) -> Vec<&mut Weight> {
         let mut weights = Vec::new();

@@ -18,7 +18,7 @@ use crate::bundle::{Component, PACKED, cache, files};
 use crate::kernels::InstructionSet;
 
 /// Raise this when the same graph compiles to another program.
-const COMPILER_REVISION: u8 = 2;
+const COMPILER_REVISION: u8 = 3;
 
 fn cache_folder() -> Result<PathBuf> {
     Ok(cache::folder()?.join(PACKED))
@@ -49,7 +49,7 @@ fn read_program(file: Mmap) -> Option<(Program, ModelProto)> {
 
 fn compile(network: &Component, signature: &Signature) -> Result<(Program, ModelProto)> {
     let mut compiled = fuse::compile(network.graph()?, signature)?;
-    fuse::gate::fuse(&mut compiled.0);
+    fuse::join_layers(&mut compiled.0);
     Ok(compiled)
 }
 

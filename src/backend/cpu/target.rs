@@ -10,6 +10,7 @@ use crate::kernels::{Algorithm, Encoding, Engine, InstructionSet, Layout, level2
 
 /// A layer whose weights each serve at most this many rows waits for memory, not for arithmetic.
 const MEMORY_BOUND_ROWS: usize = 24;
+
 #[derive(Clone, Copy)]
 pub struct Target {
     pub instructions: InstructionSet,
@@ -60,12 +61,17 @@ impl Target {
             is_bounded[step.output] = matches!(step.op, Op::Attention { .. } | Op::LayerNorm { .. });
             let varies = step.varies();
             let Op::Conv(op) = &mut step.op else { continue };
-            if encoding == Encoding::I16 || self.precision == Precision::Int8 {
+            if op.reading.upsample && op.conv.keeps_size(op.reading.size) {
+                op.conv.filters.algorithm = Algorithm::Doubled;
+            } else if encoding == Encoding::I16 || self.precision == Precision::Int8 {
                 // Narrow weights leave room for F(4) in the widest layers too.
                 op.conv.filters.algorithm = Algorithm::choose(op.conv.filters.kernel, op.conv.stride, op.conv.size, 0);
             }
             // One scale cannot serve the residual stream, whose channels differ in range by orders of magnitude.
-            let is_even = op.reading.norm.is_some() || op.reading.sources.iter().all(|&map| is_bounded[map]);
+            // An upsampler bears it at a cost of 0.6 dB, since its transforms amplify no error.
+            let is_even = op.reading.norm.is_some()
+                || op.conv.filters.algorithm == Algorithm::Doubled
+                || op.reading.sources.iter().all(|&map| is_bounded[map]);
             if self.precision == Precision::Int8 && varies && is_even && !wide.contains(&Some(index)) {
                 op.conv.filters.narrow = Some(Encoding::I8);
             } else if encoding == Encoding::I16 && op.conv.rows() <= MEMORY_BOUND_ROWS {

@@ -7,7 +7,7 @@ use std::f32::consts::LOG2_E;
 
 use crate::kernels::arithmetic::Arithmetic;
 use crate::kernels::attention::RunningSoftmax;
-use crate::kernels::buffer::{Disjoint, padded};
+use crate::kernels::buffer::{Disjoint, Scratch, padded};
 use crate::kernels::engine::dispatch;
 use crate::kernels::heads::{CHUNK, Heads, Packed, WIDEST};
 use crate::kernels::vector::Vector;
@@ -16,9 +16,8 @@ use crate::kernels::{Attention, Engine, Pool};
 impl Attention {
     pub fn gradient_scratch_len(&self, engine: Engine, threads: usize) -> usize {
         let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        2 * (heads.packed_len(self.queries.max(self.keys))
-            + self.heads * padded(self.queries)
-            + threads * heads.columns_len())
+        let shared = 2 * (heads.packed_len(self.queries.max(self.keys)) + self.heads * padded(self.queries));
+        Scratch::len(threads, 2 * heads.columns_len(), shared)
     }
 
     /// From the query, the key, the value, the output and its gradient, to the first three's gradients.
@@ -33,22 +32,20 @@ impl Attention {
         assert!([query, output, gradient, gradients[0]].iter().all(|map| map.len() == self.queries * heads.stride));
         assert!([key, value, gradients[1], gradients[2]].iter().all(|map| map.len() == self.keys * heads.stride));
         assert!(scratch.len() >= self.gradient_scratch_len(engine, pool.threads()));
-        let (first, rest) = scratch.split_at_mut(heads.packed_len(self.queries.max(self.keys)));
-        let (second, rest) = rest.split_at_mut(first.len());
-        let (statistics, private) = rest.split_at_mut(2 * self.heads * padded(self.queries));
-
-        let (statistics, private) = (Disjoint::new(statistics), Disjoint::new(private));
+        let (scratch, second) = (Scratch::new(scratch, pool.threads()), heads.packed_len(self.queries.max(self.keys)));
+        // SAFETY: the scratch's length is checked.
+        let statistics = unsafe { scratch.shared(2 * second) };
         let job = Job { attention: self, heads, maps, gradients: gradients.map(Disjoint::new), statistics };
         // SAFETY: the lengths are checked, an engine's instructions exist, and each task writes its
         // own tokens of one head.
         dispatch!(engine, A => unsafe {
-            let own = |thread: usize| [0, 1].map(|half| private.at((2 * thread + half) * heads.columns_len()));
-            let packed = [heads.pack::<A>(pool, (key, Some(key)), first, private), heads.pack::<A>(pool, (value, None), second, private)];
+            let own = |thread: usize| [0, 1].map(|half| scratch.own(thread).add(half * heads.columns_len()));
+            let packed = [heads.pack::<A>(pool, (key, Some(key)), scratch, 0), heads.pack::<A>(pool, (value, None), scratch, second)];
             let blocks = self.queries.div_ceil(A::LAYOUT.panel);
             pool.run(self.heads * blocks, &|task, thread| {
                 A::compile(#[inline(always)] || job.queries::<A>(packed, [task % blocks * A::LAYOUT.panel, task / blocks], own(thread)));
             });
-            let packed = [(query, first), (gradient, second)].map(|(map, words)| heads.pack::<A>(pool, (map, Some(map)), words, private));
+            let packed = [(query, 0), (gradient, second)].map(|(map, offset)| heads.pack::<A>(pool, (map, Some(map)), scratch, offset));
             let blocks = self.keys.div_ceil(A::LAYOUT.panel);
             pool.run(self.heads * blocks, &|task, thread| {
                 A::compile(#[inline(always)] || job.keys::<A>(packed, [task % blocks * A::LAYOUT.panel, task / blocks], own(thread)));

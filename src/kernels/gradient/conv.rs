@@ -9,16 +9,9 @@ impl Conv {
     pub fn adjoint(&self, input_size: [usize; 2]) -> Option<Self> {
         let Filters { ref inputs, outputs, kernel, transposed, .. } = self.filters;
         let padding = |axis: usize| (kernel[axis] - 1).checked_sub(self.padding[axis]);
+        let algorithm = Algorithm::choose(kernel, [1, 1], input_size, self.filters.count());
         Some(Self {
-            filters: Filters {
-                inputs: vec![outputs],
-                outputs: inputs.iter().sum(),
-                kernel,
-                transposed: !transposed,
-                narrow: None,
-                gated: false,
-                algorithm: Algorithm::choose(kernel, [1, 1], input_size, self.filters.count()),
-            },
+            filters: Filters::new(vec![outputs], inputs.iter().sum(), kernel, !transposed, algorithm),
             stride: [1, 1],
             padding: [padding(0)?, padding(1)?],
             size: input_size,

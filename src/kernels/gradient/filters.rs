@@ -194,7 +194,7 @@ impl Job<'_> {
                     for y in 0..height {
                         for x in 0..width {
                             let pixel = input.pixel(top.wrapping_add(y), left.wrapping_add(x));
-                            lane.at(pixel).store(to.add((y * width + x) * stride));
+                            lane.at(pixel, false).store(to.add((y * width + x) * stride));
                         }
                     }
                     continue;
@@ -205,7 +205,7 @@ impl Job<'_> {
                         continue;
                     }
                     for y in 0..N {
-                        halfway[x][y] = lane.at(input.pixel(top.wrapping_add(y), left.wrapping_add(x)));
+                        halfway[x][y] = lane.at(input.pixel(top.wrapping_add(y), left.wrapping_add(x)), false);
                     }
                     halfway[x] = transform_input(halfway[x]);
                 }

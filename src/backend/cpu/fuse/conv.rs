@@ -87,15 +87,8 @@ fn convolution<'a>(graph: &Graph<'a>, node: &'a NodeProto) -> Option<Layer<'a>> 
         (graph.image_shape(source)?, graph.image_shape(&node.output[0])?);
     let (kernel, stride, size) =
         ([kernel_height, kernel_width], sizes(node, "strides", 1)?, [output_height, output_width]);
-    let filters = Filters {
-        inputs: Vec::new(),
-        outputs,
-        kernel,
-        transposed: false,
-        narrow: None,
-        gated: false,
-        algorithm: Algorithm::choose(kernel, stride, size, outputs * inputs * kernel_height * kernel_width),
-    };
+    let algorithm = Algorithm::choose(kernel, stride, size, outputs * inputs * kernel_height * kernel_width);
+    let filters = Filters::new(Vec::new(), outputs, kernel, false, algorithm);
     (channels == inputs && !stride.contains(&0) && bias.is_none_or(|bias| graph.shape(bias) == Some(&[outputs])))
         .then_some(Layer {
             input: source,
@@ -137,15 +130,7 @@ fn linear<'a>(graph: &Graph<'a>, node: &'a NodeProto) -> Option<Layer<'a>> {
     if let Some(bias) = bias {
         output_order.broadcasts_by_channel(graph.shape(&node.output[0])?, graph.shape(bias)?).then_some(())?;
     }
-    let filters = Filters {
-        inputs: Vec::new(),
-        outputs,
-        kernel: [1, 1],
-        transposed,
-        narrow: None,
-        gated: false,
-        algorithm: Algorithm::Direct,
-    };
+    let filters = Filters::new(Vec::new(), outputs, [1, 1], transposed, Algorithm::Direct);
     Some(Layer {
         input: &node.input[0],
         input_order: Order::tokens(inputs, tokens),

@@ -14,33 +14,19 @@ pub fn fuse(program: &mut Program) {
         if !gates || of != 2 * padded(half) {
             continue;
         }
-        let (narrow, readers) =
-            (program.steps[index].output, program.steps.iter().filter(|step| step.op.inputs().contains(&wide)).count());
+        let narrow = program.steps[index].output;
         let is_normed = program
             .steps
             .iter()
             .filter_map(|step| step.op.reading())
             .any(|reading| reading.norm.is_some() && reading.sources.contains(&narrow));
-        let is_needed = program
-            .segments
-            .iter()
-            .any(|segment| segment.steps.start == index || segment.exports.iter().any(|(map, _)| *map == wide));
+        let is_needed =
+            !program.is_read_once(wide) || program.segments.iter().any(|segment| segment.steps.start == index);
         let Op::Conv(op) = &mut program.steps[index - 1].op else { continue };
-        if readers == 1
-            && !is_needed
-            && !is_normed
-            && op.residual.is_none()
-            && op.gain == 1.0
-            && op.conv.filters.kernel == [1, 1]
-        {
+        if !is_needed && !is_normed && op.residual.is_none() && op.gain == 1.0 && op.conv.filters.kernel == [1, 1] {
             op.conv.filters.gated = true;
             op.weights.form = Form::Filters(op.conv.filters.clone());
-            program.steps[index - 1].output = program.steps.remove(index).output;
-            for end in
-                program.segments.iter_mut().flat_map(|segment| [&mut segment.steps.start, &mut segment.steps.end])
-            {
-                *end -= usize::from(*end > index);
-            }
+            program.steps[index - 1].output = program.remove_step(index).output;
         }
     }
 }

@@ -6,7 +6,7 @@
 
 mod attention;
 mod conv;
-pub mod gate;
+mod gate;
 mod graph;
 mod layer_norm;
 mod lookup;
@@ -14,6 +14,7 @@ mod pointwise;
 mod reading;
 mod resample;
 mod schedule;
+mod single_head;
 
 use std::collections::{HashMap, HashSet};
 
@@ -114,6 +115,12 @@ pub fn compile(mut model: ModelProto, signature: &Signature) -> Result<(Program,
     }
     units.reverse();
     schedule::schedule(&model, &graph, signature, maps, units)
+}
+
+/// Joins layers in ways that leave a program without gradients.
+pub fn join_layers(program: &mut Program) {
+    gate::fuse(program);
+    single_head::fuse(program);
 }
 
 /// Nothing in a pointwise operator says which axis holds channels, so that is followed forwards
