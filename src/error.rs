@@ -42,16 +42,3 @@ macro_rules! require {
     };
 }
 pub(crate) use require;
-
-/// Implements `Display` for option values as their names on the command line.
-macro_rules! display_as_option_value {
-    ($($name:ty),+) => {$(
-        impl std::fmt::Display for $name {
-            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                let value = clap::ValueEnum::to_possible_value(self).ok_or(std::fmt::Error)?;
-                formatter.pad(value.get_name())
-            }
-        }
-    )+};
-}
-pub(crate) use display_as_option_value;

@@ -7,6 +7,7 @@ pub mod ort;
 #[path = "without_ort.rs"]
 pub mod ort;
 
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use anyhow::Result;
 
 use crate::Progress;
@@ -18,7 +19,8 @@ use crate::kernels::InstructionSet;
 const MOST_THREADS: usize = 1024;
 
 /// What runs the network.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Backend {
     /// fewstep's own kernels.
@@ -35,7 +37,8 @@ pub enum Backend {
 }
 
 /// The arithmetic of the network's matrix products.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Precision {
     /// half where that is faster, otherwise f32.
@@ -49,26 +52,25 @@ pub enum Precision {
     Int8,
 }
 
-crate::error::display_as_option_value!(Backend, Precision, InstructionSet);
-
 /// Where and how a model runs. Start from `DeviceOptions::default()`, since fields may be added.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Device")]
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[cfg_attr(feature = "cli", command(next_help_heading = "Device"))]
 pub struct DeviceOptions {
     /// What runs the network
-    #[arg(long, default_value_t, value_name = "NAME")]
+    #[cfg_attr(feature = "cli", arg(long, default_value_t, value_name = "NAME"))]
     pub backend: Backend,
     /// The arithmetic of the network
-    #[arg(long, default_value_t, value_name = "NAME")]
+    #[cfg_attr(feature = "cli", arg(long, default_value_t, value_name = "NAME"))]
     pub precision: Precision,
     /// CPU threads [default: one for each core]
-    #[arg(short, long, value_name = "N")]
+    #[cfg_attr(feature = "cli", arg(short, long, value_name = "N"))]
     pub threads: Option<usize>,
     /// The CPU instructions to use [default: the fastest that this CPU has]
-    #[arg(long, value_name = "NAME")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
     pub instructions: Option<InstructionSet>,
     /// Hold only the running layer's weights, and keep large feature maps on the disk [default: when the model would not fit]
-    #[arg(long)]
+    #[cfg_attr(feature = "cli", arg(long))]
     pub low_memory: bool,
 }
 

@@ -2,21 +2,21 @@
 
 use std::path::PathBuf;
 
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use anyhow::{Context, Result};
 use prost::Message;
 use tract_onnx::pb::ModelProto;
 
 use super::{Weights, onnx};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Role {
     Denoiser,
     Encoder,
     Decoder,
     Text,
 }
-
-crate::error::display_as_option_value!(Role);
 
 impl Role {
     pub fn graph_file(self) -> String {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::ValueEnum;
+use strum::VariantArray;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 use serde::de::IgnoredAny;
@@ -93,7 +93,7 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
     };
     let bundle = folder.filter(|folder| folder.exists()).map(|folder| Bundle::open(&folder)).transpose()?;
     let best = InstructionSet::best();
-    let backends = Backend::value_variants().iter().map(|&backend| {
+    let backends = Backend::VARIANTS.iter().map(|&backend| {
         let state = if backend == Backend::Cpu { Ok(best.to_string()) } else { ort::probe(backend) };
         BackendState {
             name: backend.to_string(),

@@ -11,6 +11,7 @@ mod output;
 mod provenance;
 mod terminal;
 mod tune;
+mod values;
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -14,26 +14,27 @@ use crate::error::require;
 use crate::process::{BetaSchedule, Prediction, ScheduleConfig};
 
 /// Changes to the schedule that a model comes with. A bare ONNX file comes with DDPM's.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Schedule (a bare .onnx file has DDPM's; these override any model's)")]
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[cfg_attr(feature = "cli", command(next_help_heading = "Schedule (a bare .onnx file has DDPM's; these override any model's)"))]
 pub struct ScheduleOptions {
     /// A diffusers scheduler_config.json to take the schedule from
-    #[arg(long, value_name = "FILE")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "FILE"))]
     pub scheduler_config: Option<PathBuf>,
     /// How the training noise grows
-    #[arg(long, value_name = "NAME")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
     pub beta_schedule: Option<BetaSchedule>,
     /// Beta at the first training step
-    #[arg(long, value_name = "F")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F"))]
     pub beta_start: Option<f64>,
     /// Beta at the last training step
-    #[arg(long, value_name = "F")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F"))]
     pub beta_end: Option<f64>,
     /// The number of training steps
-    #[arg(long, value_name = "N")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N"))]
     pub train_timesteps: Option<usize>,
     /// What the network predicts
-    #[arg(long, value_name = "NAME")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
     pub prediction: Option<Prediction>,
 }
 

@@ -1,9 +1,12 @@
 //! Choosing the instructions at run time.
 
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
+
 use super::layout::{Encoding, Layout};
 
 /// A family of CPU instructions that the kernels are compiled for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum InstructionSet {
     /// Plain code for any CPU.
@@ -25,8 +28,7 @@ pub enum InstructionSet {
 impl InstructionSet {
     /// The sets that this CPU runs, slowest first.
     pub fn available() -> Vec<Self> {
-        let all = <Self as clap::ValueEnum>::value_variants();
-        all.iter().copied().filter(|set| set.is_available()).collect()
+        Self::VARIANTS.iter().copied().filter(|set| set.is_available()).collect()
     }
 
     /// The fastest set that this CPU runs.

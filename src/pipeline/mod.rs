@@ -1,5 +1,6 @@
 //! Noise → denoise → decode: prompts, guidance, and pictures in and out.
 
+#[cfg(any(feature = "cli", feature = "train"))]
 pub mod album;
 mod custom;
 mod guide;
@@ -7,6 +8,7 @@ mod latent;
 mod memory;
 mod model;
 mod networks;
+#[cfg(any(feature = "cli", feature = "train"))]
 pub mod photo;
 pub mod picture;
 mod preview;

@@ -40,6 +40,7 @@ impl Grid {
         }
     }
 
+    #[cfg(feature = "cli")]
     pub fn to_rgba(&self) -> image::RgbaImage {
         let (height, width, channels) = self.pixels.dim();
         image::RgbaImage::from_fn(width as u32, height as u32, |x, y| {

@@ -1,11 +1,13 @@
 //! How a model was trained, in the field names of diffusers' schedulers.
 
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use serde::{Deserialize, Serialize};
 
 use super::Level;
 
 /// How the noise added at each training step grows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "snake_case")]
 pub enum BetaSchedule {
     /// β is linear in the step.
@@ -18,7 +20,8 @@ pub enum BetaSchedule {
 }
 
 /// What a network's output estimates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "snake_case")]
 pub enum Prediction {
     /// The noise, ε.
@@ -118,5 +121,3 @@ impl Default for ScheduleConfig {
         }
     }
 }
-
-crate::error::display_as_option_value!(BetaSchedule, Prediction);

@@ -1,9 +1,12 @@
 //! The times that a sampler stops at.
 
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
+
 use super::{Level, Schedule};
 
 /// How a sampler's steps are spread over the noise levels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Spacing {
     /// Even in the log of the signal-to-noise ratio.
@@ -21,8 +24,6 @@ pub enum Spacing {
     /// diffusers' whole steps, spread from the last to zero.
     Linspace,
 }
-
-crate::error::display_as_option_value!(Spacing);
 
 /// diffusers' two families of schedulers give the same spacing different points.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! From a sampler's name and options to its plan.
 
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use anyhow::Result;
 
 use super::blurring::Blurring;
@@ -10,7 +11,8 @@ use crate::error::require;
 use crate::process::{Blur, Level, Rounding, Schedule, Spacing};
 
 /// A way to get from noise to an image.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Sampler {
@@ -26,19 +28,19 @@ pub enum Sampler {
     /// Euler–Maruyama steps on the reverse SDE, with eta as its noise level.
     Sde,
     /// Single-step DPM-Solver of order 2.
-    #[value(name = "dpm-solver-2")]
+    #[strum(serialize = "dpm-solver-2")]
     #[serde(rename = "dpm-solver-2")]
     DpmSolver2,
     /// Single-step DPM-Solver of order 3.
-    #[value(name = "dpm-solver-3")]
+    #[strum(serialize = "dpm-solver-3")]
     #[serde(rename = "dpm-solver-3")]
     DpmSolver3,
     /// Multistep DPM-Solver++ of order 2.
-    #[value(name = "dpm++2m")]
+    #[strum(serialize = "dpm++2m")]
     #[serde(rename = "dpm++2m")]
     DpmMultistep2,
     /// Multistep DPM-Solver++ of order 3.
-    #[value(name = "dpm++3m")]
+    #[strum(serialize = "dpm++3m")]
     #[serde(rename = "dpm++3m")]
     DpmMultistep3,
     /// UniPC of order 2.
@@ -56,7 +58,8 @@ pub enum Sampler {
 }
 
 /// The noise that a stochastic step adds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Variance {
@@ -67,8 +70,6 @@ pub enum Variance {
     /// For each pixel, from a head that `finetune` has trained on the squared error of the predicted noise.
     Npr,
 }
-
-crate::error::display_as_option_value!(Sampler, Variance);
 
 impl Sampler {
     fn default_spacing(self) -> Spacing {

@@ -1,7 +1,7 @@
 //! The samplers on data whose ideal denoiser is known in closed form.
 
 use anyhow::Result;
-use clap::ValueEnum;
+use strum::VariantArray;
 
 use super::gaussian::{DEVIATION, Gaussian, MEAN};
 use super::plan::Term;
@@ -32,7 +32,7 @@ fn solve(schedule: &Schedule, plan: &Plan) -> Vec<f32> {
 }
 
 fn stock_samplers() -> impl Iterator<Item = Sampler> {
-    Sampler::value_variants().iter().copied().filter(|sampler| ![Sampler::Auto, Sampler::Fitted].contains(sampler))
+    Sampler::VARIANTS.iter().copied().filter(|sampler| ![Sampler::Auto, Sampler::Fitted].contains(sampler))
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn every_count_is_made_exactly_or_refused_with_one_that_works() {
     for (schedule, sampler) in
         schedules.iter().flat_map(|schedule| stock_samplers().map(move |sampler| (schedule, sampler)))
     {
-        for &spacing in Spacing::value_variants() {
+        for &spacing in Spacing::VARIANTS {
             for steps in (1..=21).chain([64, 333, 999, 1000]) {
                 let case = format!("{sampler}, {spacing}, {steps}");
                 let plan = match plan(schedule, sampler, spacing, steps) {
@@ -127,7 +127,7 @@ fn auto_is_the_stock_sampler_that_it_names_and_is_stable() {
 #[test]
 fn a_cosine_schedule_starts_where_solvers_are_stable() {
     let schedule = schedule(|config| config.beta_schedule = BetaSchedule::Cosine);
-    for &spacing in Spacing::value_variants() {
+    for &spacing in Spacing::VARIANTS {
         let plan = plan(&schedule, Sampler::DpmSolver2, spacing, 30).unwrap();
         assert!(plan.levels[0].lambda() >= -5.1 && solve(&schedule, &plan).iter().all(|x| x.abs() < 2.0), "{spacing}");
     }
@@ -146,7 +146,7 @@ fn the_last_evaluation_changes_the_image() {
     }
     let schedule = schedule(|_| ());
     for sampler in stock_samplers() {
-        for &spacing in Spacing::value_variants() {
+        for &spacing in Spacing::VARIANTS {
             let plan = plan(&schedule, sampler, spacing, 6).unwrap();
             let changed = run(&plan, &mut WrongAtLast(Gaussian(&schedule), 6)).unwrap()[0];
             assert!((changed - solve(&schedule, &plan)[0]).abs() > 1e-3, "{sampler}, {spacing}");

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,8 @@ const LARGEST_BATCH: usize = 4096;
 const HIGHEST_RANK: usize = 256;
 
 /// The way from image to noise that a network learns to undo.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Process {
     /// Noise alone.
@@ -23,49 +25,50 @@ pub enum Process {
 }
 
 /// A training run. Start from `Training::new`, since fields may be added.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
 pub struct Training {
     /// A folder of pictures, which may have folders within it
-    #[arg(long, value_name = "DIR")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "DIR"))]
     pub data: PathBuf,
     /// The folder for the new model; an unfinished run in it is resumed
-    #[arg(short, long, value_name = "DIR")]
+    #[cfg_attr(feature = "cli", arg(short, long, value_name = "DIR"))]
     pub output: PathBuf,
     /// Steps of the optimiser
-    #[arg(long, value_name = "N", default_value_t = 2000)]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", default_value_t = 2000))]
     pub iterations: usize,
     /// Pictures in each step; a large batch takes more time, but no more memory
-    #[arg(long, value_name = "N", default_value_t = 8)]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", default_value_t = 8))]
     pub batch_size: usize,
     /// AdamW's rate [default: 0.0001 for all weights, otherwise 0.001]
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F", allow_negative_numbers = true))]
     pub learning_rate: Option<f64>,
     /// Decides the order of the pictures, the noise and any new weights
-    #[arg(short, long, default_value_t = 0)]
+    #[cfg_attr(feature = "cli", arg(short, long, default_value_t = 0))]
     pub seed: u64,
     /// Train a LoRA adapter of this rank, in a third of the memory [default: 8 for a model that takes a prompt]
-    #[arg(long, value_name = "R")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "R"))]
     pub lora_rank: Option<usize>,
     /// One caption for all pictures, for a model that takes a prompt [default: a .txt file beside each]
-    #[arg(short, long, value_name = "TEXT")]
+    #[cfg_attr(feature = "cli", arg(short, long, value_name = "TEXT"))]
     pub prompt: Option<String>,
     /// Train a new network: tiny, small, or a UNet2DModel's config.json
-    #[arg(long, value_name = "CONFIG")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "CONFIG"))]
     pub from_scratch: Option<PathBuf>,
     /// Train only a head for `generate --variance`: sn or npr
-    #[arg(long, value_name = "NAME")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
     pub variance: Option<Variance>,
     /// The forward process [default: the model's own]
-    #[arg(long, value_name = "NAME")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
     pub process: Option<Process>,
     /// The final blur of --process blurring, in pixels [default: 20]
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F", allow_negative_numbers = true))]
     pub blur: Option<f64>,
     /// Seconds between checkpoints
-    #[arg(long, value_name = "SECONDS", default_value_t = 300.0)]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "SECONDS", default_value_t = 300.0))]
     pub checkpoint_every: f64,
     /// Save and stop at this step, to resume later
-    #[arg(long, value_name = "N")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N"))]
     pub stop_at: Option<usize>,
 }
 
