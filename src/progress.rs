@@ -83,6 +83,12 @@ impl Progress {
         self.0(Event::Advanced { stage, done: done as u64, total: total as u64 });
     }
 
+    /// Advances, and fails if the work is cancelled.
+    pub(crate) fn go_on(&self, stage: Stage, done: usize, total: usize) -> anyhow::Result<()> {
+        self.advance(stage, done, total);
+        self.check()
+    }
+
     pub(crate) fn loss(&self, loss: f64) {
         self.0(Event::Loss(loss));
     }

@@ -72,6 +72,26 @@ fn a_canceller_stops_what_reports_to_its_progress() {
     assert!(model.generate(&Request::default()).unwrap_err().is::<Interrupted>());
 }
 
+#[cfg(feature = "train")]
+#[test]
+fn a_canceller_stops_an_export_at_its_next_tensor() {
+    let (sender, events) = std::sync::mpsc::channel();
+    let progress = Progress::new(move |event| sender.send(format!("{event:?}")).unwrap());
+    progress.canceller().cancel();
+    let folder = tempfile::tempdir().unwrap();
+    let mut training = fewstep::Training::new(folder.path(), folder.path().join("out"));
+    (training.from_scratch, training.seed) = (Some("small".into()), 987_654);
+    let error = fewstep::finetune("", LoadOptions { progress, ..Default::default() }, &training).unwrap_err();
+    assert!(error.is::<Interrupted>() && events.try_iter().count() == 1);
+}
+
+#[test]
+fn a_nan_is_not_saved_as_a_black_pixel() {
+    let folder = tempfile::tempdir().unwrap();
+    let error = fewstep::save_png(Array4::from_elem((1, 3, 2, 2), f32::NAN).view(), folder.path().join("a.png"));
+    assert!(error.unwrap_err().is::<NotFinite>() && folder.path().read_dir().unwrap().next().is_none());
+}
+
 #[test]
 fn a_caller_s_own_denoiser_runs_on_the_samplers() {
     struct Constant(f32);

@@ -1,13 +1,16 @@
 //! One of a bundle's networks: a graph and its weights.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use anyhow::{Context, Result};
+use memmap2::Mmap;
 use prost::Message;
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use tract_onnx::pb::ModelProto;
 
-use super::{Weights, onnx};
+use super::{Weights, files, onnx};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumMessage, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
@@ -34,9 +37,43 @@ pub struct Component {
     pub role: Role,
     /// What the manifest says that the weights' hash is.
     pub hash: String,
+    /// The graph and the weights as they were when the manifest was read. A packed bundle runs without the weights.
+    opened: Arc<[(String, Option<File>); 2]>,
 }
 
 impl Component {
+    pub(super) fn open(folder: &Path, role: Role, hash: &str) -> Self {
+        let opened =
+            [role.graph_file(), role.weights_file()].map(|name| (name.clone(), File::open(folder.join(name)).ok()));
+        Self { folder: folder.into(), role, hash: hash.into(), opened: opened.into() }
+    }
+
+    pub(super) fn opened(&self, name: &str) -> Option<&File> {
+        self.opened.iter().find(|(own, _)| own == name)?.1.as_ref()
+    }
+
+    fn map(&self, name: &str) -> Result<Mmap> {
+        let path = self.folder.join(name);
+        // Trying again gives the system's own reason.
+        self.opened(name)
+            .map_or_else(|| files::map(&path), |file| files::map_open(file, &path))
+            .with_context(|| self.damaged(name))
+    }
+
+    /// Fails if training has replaced the files, for a runtime that has opened them by their names.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let modified = |metadata: std::io::Result<std::fs::Metadata>| metadata.ok()?.modified().ok();
+        let is_same = |(name, file): &(String, Option<File>)| {
+            file.as_ref().is_none_or(|file| modified(file.metadata()) == modified(self.folder.join(name).metadata()))
+        };
+        anyhow::ensure!(
+            self.opened.iter().all(is_same),
+            "{} was replaced while it was being loaded; try again",
+            self.folder.display()
+        );
+        Ok(())
+    }
+
     /// What to say when one of its files cannot be used.
     pub fn damaged(&self, file: &str) -> String {
         format!(
@@ -49,8 +86,8 @@ impl Component {
         self.folder.join(self.role.graph_file())
     }
 
-    pub fn graph_bytes(&self) -> Result<Vec<u8>> {
-        std::fs::read(self.graph_path()).with_context(|| self.damaged(&self.role.graph_file()))
+    pub fn graph_bytes(&self) -> Result<Mmap> {
+        self.map(&self.role.graph_file())
     }
 
     pub fn graph(&self) -> Result<ModelProto> {
@@ -62,7 +99,7 @@ impl Component {
 
     pub fn weights(&self) -> Result<Weights> {
         let (file, graph) = (self.role.weights_file(), self.graph()?.graph.unwrap_or_default());
-        Weights::open(&self.folder, &file, &graph.initializer).with_context(|| self.damaged(&file))
+        Weights::new(self.map(&file)?, &file, &graph.initializer).with_context(|| self.damaged(&file))
     }
 
     /// The weights, checked against the manifest's hash. Anything derived from them is cached under

@@ -16,13 +16,20 @@ use crate::error::require;
 /// The start of the name of a file or folder that is still being written.
 pub const PARTIAL: &str = ".fewstep-partial-";
 
+pub fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("cannot open {}", path.display()))
+}
+
 /// Maps a file for reading.
-#[allow(unsafe_code)]
 pub fn map(path: &Path) -> Result<Mmap> {
-    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    map_open(&open(path)?, path)
+}
+
+#[allow(unsafe_code)]
+pub fn map_open(file: &File, path: &Path) -> Result<Mmap> {
     // SAFETY: this holds only while no one writes to the file. fewstep replaces files by renaming,
     // which leaves a mapping intact; another program that truncates one ends this process.
-    let mapping = unsafe { Mmap::map(&file) }.with_context(|| format!("cannot map {}", path.display()))?;
+    let mapping = unsafe { Mmap::map(file) }.with_context(|| format!("cannot map {}", path.display()))?;
     ensure!(
         !mapping.starts_with(b"version https://git-lfs"),
         "{} is a git-lfs pointer, not the file itself; run `git lfs pull` in that repository",

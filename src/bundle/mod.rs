@@ -11,6 +11,7 @@ pub mod hub;
 mod manifest;
 pub mod onnx;
 pub mod tables;
+mod update;
 mod weights;
 mod writer;
 
@@ -56,12 +57,20 @@ pub fn head_output(head: Variance) -> String {
 pub struct Bundle {
     folder: PathBuf,
     manifest: Manifest,
+    /// The denoiser comes first.
+    networks: Vec<Component>,
 }
 
 impl Bundle {
     /// Opens the bundle in `folder`, reading only its manifest.
     pub fn open(folder: &Path) -> Result<Self> {
-        Ok(Self { folder: folder.into(), manifest: Manifest::read(&folder.join(MANIFEST))? })
+        let _held = update::hold(folder)?;
+        Ok(Self::described(folder, Manifest::read(&folder.join(MANIFEST))?))
+    }
+
+    fn described(folder: &Path, manifest: Manifest) -> Self {
+        let networks = manifest.hashes().map(|(role, hash)| Component::open(folder, role, hash)).collect();
+        Self { folder: folder.into(), manifest, networks }
     }
 
     /// The folder that holds the bundle.
@@ -74,11 +83,11 @@ impl Bundle {
         &self.manifest
     }
 
-    pub(crate) fn denoiser(&self) -> Component {
-        Component { folder: self.folder.clone(), role: Role::Denoiser, hash: self.manifest.weights_hash.clone() }
+    pub fn denoiser(&self) -> &Component {
+        &self.networks[0]
     }
 
-    pub(crate) fn networks(&self) -> impl Iterator<Item = Component> {
-        self.manifest.hashes().map(|(role, hash)| Component { folder: self.folder.clone(), role, hash: hash.into() })
+    pub fn networks(&self) -> impl Iterator<Item = &Component> {
+        self.networks.iter()
     }
 }

@@ -10,7 +10,6 @@ use tract_onnx::pb::{
     AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, StringStringEntryProto, TensorProto,
     TensorShapeProto, TypeProto, ValueInfoProto, type_proto,
 };
-
 use tract_onnx::prelude::TVec;
 
 pub const FLOAT: i32 = DataType::Float as i32;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use memmap2::Mmap;
@@ -18,8 +17,8 @@ pub struct Weights {
 
 impl Weights {
     /// Checks that each external one of a graph's tensors lies within the file.
-    pub(super) fn open(folder: &Path, name: &str, initializers: &[TensorProto]) -> Result<Self> {
-        let (file, mut tensors) = (files::map(&folder.join(name))?, BTreeMap::new());
+    pub(super) fn new(file: Mmap, name: &str, initializers: &[TensorProto]) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
         for tensor in initializers.iter().filter(|tensor| onnx::is_external(tensor)) {
             let (shape, len) = onnx::shape(tensor)?;
             let bytes = || {

@@ -1,16 +1,16 @@
 //! Writes a bundle one tensor at a time. It takes its name only when it is whole.
 
+use std::borrow::Cow;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use prost::Message;
-
 use tract_onnx::pb::{ModelProto, TensorProto};
 
 use super::weights::WeightsHash;
-use super::{Bundle, CONFIG, MANIFEST, Manifest, Role, TOKENIZER, files, onnx};
+use super::{Bundle, CONFIG, MANIFEST, Manifest, Role, TOKENIZER, Weights, files, onnx, update};
 
 /// Each tensor starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -67,17 +67,25 @@ impl BundleWriter {
     }
 
     pub fn copy_file(&self, from: &Path, name: &str) -> Result<()> {
-        let mut source = File::open(from).with_context(|| format!("cannot open {}", from.display()))?;
+        self.copy_open(&files::open(from)?, name)
+    }
+
+    fn copy_open(&self, mut source: &File, name: &str) -> Result<()> {
         let mut copied = || {
             let mut copy = File::create(self.folder().join(name))?;
-            std::io::copy(&mut source, &mut copy).and_then(|_| copy.sync_all())
+            source.rewind().and_then(|()| std::io::copy(&mut source, &mut copy)).and_then(|_| copy.sync_all())
         };
         copied().with_context(|| files::cannot_write(&self.destination))
     }
 
     /// Copies those of another bundle's networks and descriptions that have not been written here.
     pub fn copy_rest(&self, from: &Bundle) -> Result<()> {
-        self.rest(from, from.manifest()).try_for_each(|name| self.copy_file(&from.folder().join(&name), &name))
+        self.rest(from, from.manifest()).try_for_each(|name| {
+            match from.networks().find_map(|network| network.opened(&name)) {
+                Some(file) => self.copy_open(file, &name),
+                None => self.copy_file(&from.folder().join(&name), &name),
+            }
+        })
     }
 
     /// Likewise for a bundle in the cache, which takes no room for them where the disk has links.
@@ -103,7 +111,7 @@ impl BundleWriter {
         manifest.check()?;
         let text = serde_json::to_string_pretty(&manifest)?;
         files::write_whole(&self.folder().join(MANIFEST), |file| Ok(writeln!(file, "{text}")?))?;
-        Ok(Bundle { folder: self.folder().into(), manifest })
+        Ok(Bundle::described(self.folder(), manifest))
     }
 
     /// Gives the described bundle its name. Only an empty folder is replaced.
@@ -112,18 +120,9 @@ impl BundleWriter {
         Bundle::open(&self.destination)
     }
 
-    /// Moves the files into the bundle that is already at the destination, the manifest last.
+    /// Moves the files into the bundle that is already at the destination.
     pub fn update(self) -> Result<()> {
-        let moved = || -> std::io::Result<()> {
-            let mut names =
-                self.folder().read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
-            names.sort_by_key(|name| name == MANIFEST);
-            // Freeing a large file takes time, in which the bundle would be half old and half new.
-            let _old: Vec<_> = names.iter().map(|name| File::open(self.destination.join(name))).collect();
-            names.iter().try_for_each(|name| std::fs::rename(self.folder().join(name), self.destination.join(name)))?;
-            files::sync_folder(&self.destination)
-        };
-        moved().with_context(|| files::cannot_write(&self.destination))
+        update::replace(&self.destination, self.staging)
     }
 }
 
@@ -147,6 +146,24 @@ impl NetworkWriter {
         self.parameters += values.len();
         self.hash.add(name, values);
         Ok(tensor)
+    }
+
+    /// Stores each of a model's external tensors, as `change` leaves its values, given its name and shape.
+    pub fn add_all(
+        &mut self,
+        model: &mut ModelProto,
+        weights: &Weights,
+        mut change: impl FnMut(&str, &[usize], &mut Cow<[f32]>) -> Result<()>,
+    ) -> Result<()> {
+        for tensor in
+            model.graph.get_or_insert_default().initializer.iter_mut().filter(|tensor| onnx::is_external(tensor))
+        {
+            let (shape, mut values) = (weights.shape(&tensor.name), Cow::Borrowed(weights.values(&tensor.name)));
+            change(&tensor.name, shape, &mut values)?;
+            *tensor = self.add(&tensor.name, shape, &values)?;
+            weights.release();
+        }
+        Ok(())
     }
 
     /// Writes the graph whose tensors these are.

@@ -53,9 +53,9 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
             bundle.networks().flat_map(|network| std::iter::repeat(network).zip(&arguments.precision))
         {
             let signature = bundle.manifest().signature_of(network.role, bundle.manifest().sample_shape);
-            sets.iter().try_for_each(|&set| cpu::pack_into_bundle(&network, &signature, (set, precision), progress))?;
+            sets.iter().try_for_each(|&set| cpu::pack_into_bundle(network, &signature, (set, precision), progress))?;
             if let Some(count) = arguments.pack_tensorrt {
-                ort::pack_tensorrt(&network, &signature, count as usize, precision, progress)?;
+                ort::pack_tensorrt(network, &signature, count as usize, precision, progress)?;
             }
         }
         Ok(())

@@ -1,25 +1,20 @@
 //! `fewstep generate`.
 
-use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use ndarray::{Array4, ArrayView4};
-use ndarray_npy::{WriteNpyError, WriteNpyExt};
 use serde_json::json;
 
 use super::animation::Animation;
 use super::output::{Destination, Format};
-use super::provenance::{self, Command};
+use super::provenance::{Command, Provenance};
+use super::sheet::Sheet;
 use super::{ModelArguments, Results};
 use crate::error::require;
-use crate::pipeline::picture::{self, Grid};
-use crate::pipeline::{Hooks, Preview, Recipe, photo};
-
-use crate::pipeline::Pipeline;
-use crate::{Progress, Request, Sampler, ScheduleOptions, Spacing, Variance};
+use crate::pipeline::{Hooks, Pipeline, Preview, Recipe, photo, picture};
+use crate::{Precision, Progress, Request, Sampler, ScheduleOptions, Spacing, Variance};
 
 /// With no output named, a model whose images are this small shows a grid of them, enlarged.
 const SMALL_SIDE: usize = 64;
@@ -115,19 +110,16 @@ impl Arguments {
     }
 
     /// The options, with every choice made, that do not differ from one file to the next.
-    fn command(&self, model: &mut Pipeline, request: &Request, recipe: &Recipe) -> Result<Command> {
+    fn command(&self, model: &Pipeline, request: &Request, recipe: &Recipe, precision: Precision) -> Result<Command> {
         let (mut command, choices, [_, height, width]) = (Command::default(), recipe.choices, model.shape());
         let (ModelArguments { lora, vae, device, .. }, schedule) = (&self.model, &self.schedule);
         let manifest = serde_json::to_vec(model.manifest())?;
-        for (option, path) in [("model", Some(&self.model.model)), ("vae", vae.as_ref())] {
+        for (option, path) in [("model", Some(&self.model.model)), ("vae", vae.as_ref()), ("lora", lora.as_ref())] {
             command.add_path(option, path.map(PathBuf::as_path), &manifest)?;
         }
-        for (option, path) in [
-            ("lora", lora),
-            ("init-image", &self.init_image),
-            ("mask", &self.mask),
-            ("scheduler-config", &schedule.scheduler_config),
-        ] {
+        for (option, path) in
+            [("init-image", &self.init_image), ("mask", &self.mask), ("scheduler-config", &schedule.scheduler_config)]
+        {
             command.add_path(option, path.as_deref(), &[])?;
         }
         macro_rules! add {
@@ -138,7 +130,6 @@ impl Arguments {
         add!("degree": choices.degree, "variance": choices.variance, "strength": choices.strength);
         add!("width": Some(width), "height": Some(height), "beta-schedule": schedule.beta_schedule, "beta-start": schedule.beta_start);
         add!("beta-end": schedule.beta_end, "train-timesteps": schedule.train_timesteps, "prediction": schedule.prediction);
-        let precision = model.network(request.count, recipe.head())?.precision();
         add!("backend": Some(device.backend), "precision": Some(precision), "instructions": device.instructions);
         Ok(command)
     }
@@ -178,64 +169,52 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
     );
     animation.iter().try_for_each(|animation| animation.check(request.count, steps, pixels))?;
 
-    let command = (format == Format::Png)
-        .then(|| arguments.command(&mut model, &request, &recipe))
-        .transpose()?
-        .unwrap_or_default();
-    let settings = provenance::settings(&mut model, &request, &recipe, arguments.model.device.backend)?;
-    let save = |first: usize, contents: &dyn Fn(&mut dyn Write) -> Result<()>| {
-        let (path, seed) = (destination.write(first, contents)?, request.seed.wrapping_add(first as u64));
-        out.print(path.display(), json!({"path": path.to_string_lossy(), "seed": seed, "count": each_file, "steps": steps, "sampler": recipe.choices.sampler}))
+    let precision = model.network(request.count, recipe.head())?.precision();
+    let mut sheet = match format {
+        Format::Npy => Sheet::array(each_file, shape),
+        Format::Png => {
+            let mut command = arguments.command(&model, &request, &recipe, precision)?;
+            [("batch-count", each_file), ("enlarge", enlargement)]
+                .into_iter()
+                .for_each(|(option, value)| command.add(option, Some(value)));
+            Sheet::grid(
+                each_file,
+                shape,
+                enlargement,
+                Provenance::new(command, &model, (&request, &recipe), precision)?,
+            )
+        }
     };
-    let (start, is_animated) = (Instant::now(), animation.is_some());
+    let (start, is_animated, mut finished) = (Instant::now(), animation.is_some(), Vec::new());
     let mut watcher = |preview: Preview| {
         animation.iter_mut().for_each(|animation| animation.record(&preview));
         ControlFlow::Continue(())
     };
-    let (hooks, mut finished) =
-        (Hooks { watcher: if is_animated { Some(&mut watcher) } else { None }, stand_in: None }, Vec::new());
-    let (mut grid, mut images) = (None, Vec::new());
+    let hooks = Hooks { watcher: if is_animated { Some(&mut watcher) } else { None }, stand_in: None };
     model.follow(&recipe, &request, hooks, |number, image| {
         finished.extend(is_animated.then(|| image.to_owned()));
-        match format {
-            Format::Png => {
-                grid.get_or_insert_with(|| Grid::new(each_file, shape, enlargement)).place(number % each_file, image)
-            }
-            Format::Npy => images.extend(image),
-        }
-        let Some(first) = (number + 1).checked_sub(each_file).filter(|first| first % each_file == 0) else {
-            return Ok(());
-        };
-        let Some(grid) = &grid else {
-            let images = Array4::from_shape_vec((each_file, channels, height, width), std::mem::take(&mut images))?;
-            return save(first, &|file| write_npy(images.view(), file));
-        };
-        let (seed, mut command) = (request.seed.wrapping_add(first as u64), command.clone());
-        [("seed", seed), ("batch-count", each_file as u64), ("enlarge", enlargement as u64)]
-            .into_iter()
-            .for_each(|(option, value)| command.add(option, Some(value)));
-        let (parameters, command) = (
-            format!("Steps: {steps}, Seed: {seed}, Batch size: {each_file}, {settings}"),
-            serde_json::to_string(&command)?,
-        );
-        save(first, &|file| grid.write_png(file, &[("parameters", &parameters), (provenance::KEYWORD, &command)]))
+        let Some(first) = sheet.place(number, image) else { return Ok(()) };
+        let seed = request.seed.wrapping_add(first as u64);
+        let path = destination.write(first, |file| sheet.write(seed, file))?;
+        let sampler = recipe.choices.sampler;
+        out.print(path.display(), json!({"path": path.to_string_lossy(), "seed": seed, "count": each_file, "steps": steps, "sampler": sampler}))
     })?;
-    let seconds = start.elapsed().as_secs_f64();
+    let summary = summary(request.count, &recipe, start.elapsed());
     if let Some(animation) = animation {
         out.path(animation.write(&mut model, &finished, enlargement)?)?;
     }
+    progress.note(&summary);
+    Ok(())
+}
 
+fn summary(count: usize, recipe: &Recipe, time: Duration) -> String {
     let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let method = match recipe.choices.spacing {
         Some(spacing) => format!("{} ({spacing} spacing)", recipe.choices.sampler),
         None => "the fitted solver".into(),
     };
-    progress.note(&format!(
-        "made {} in {seconds:.2} s, with {} of {method}",
-        counted(request.count, "image"),
-        counted(steps, "step")
-    ));
-    Ok(())
+    let (images, steps) = (counted(count, "image"), counted(recipe.plan.levels.len(), "step"));
+    format!("made {images} in {:.2} s, with {steps} of {method}", time.as_secs_f64())
 }
 
 /// Gives the request the picture to start from, and its mask.
@@ -271,11 +250,4 @@ fn read_start(
     }
     request.image = Some(photo::to_image(&picture, shape)?);
     Ok(())
-}
-
-fn write_npy(images: ArrayView4<f32>, file: &mut dyn Write) -> Result<()> {
-    images.write_npy(file).map_err(|error| match error {
-        WriteNpyError::Io(error) => error.into(),
-        other => other.into(),
-    })
 }

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use strum::VariantArray;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 use serde::de::IgnoredAny;
+use strum::VariantArray;
 
 use super::{Results, provenance, terminal};
 use crate::backend::ort;

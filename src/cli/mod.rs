@@ -9,6 +9,7 @@ mod generate;
 mod info;
 mod output;
 mod provenance;
+mod sheet;
 mod terminal;
 mod tune;
 mod values;
@@ -114,13 +115,6 @@ impl ModelArguments {
 /// Runs the command line. The exit code is 2 for a wrong call, 130 for an interruption and 1 for a failure.
 pub fn run() -> ExitCode {
     let Arguments { command, json, quiet } = Arguments::parse();
-    // tract's panics on a malformed graph become errors, so they are not reported twice.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        if panic.location().is_none_or(|place| !place.file().contains("tract-")) {
-            report(panic)
-        }
-    }));
     let (progress, out) = (if quiet { Progress::default() } else { terminal::progress() }, Results { json });
     let result = match command {
         Command::Generate(arguments) => generate::run(arguments, &progress, out),

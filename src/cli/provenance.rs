@@ -12,9 +12,35 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::{cache, files};
 use crate::pipeline::{Pipeline, Recipe};
-use crate::{Backend, Progress, Request};
+use crate::{Precision, Progress, Request};
 
-pub const KEYWORD: &str = "fewstep";
+const KEYWORD: &str = "fewstep";
+
+/// What all the pictures of one run have in common.
+pub struct Provenance {
+    command: Command,
+    steps: usize,
+    settings: String,
+}
+
+impl Provenance {
+    pub fn new(
+        command: Command,
+        model: &Pipeline,
+        (request, recipe): (&Request, &Recipe),
+        precision: Precision,
+    ) -> Result<Self> {
+        Ok(Self { command, steps: recipe.plan.levels.len(), settings: settings(model, request, recipe, precision)? })
+    }
+
+    /// The text chunks of a picture of `count` images from `seed` on.
+    pub fn texts(&self, seed: u64, count: usize) -> Result<[(&str, String); 2]> {
+        let mut command = self.command.clone();
+        command.add("seed", Some(seed));
+        let parameters = format!("Steps: {}, Seed: {seed}, Batch size: {count}, {}", self.steps, self.settings);
+        Ok([("parameters", parameters), (KEYWORD, serde_json::to_string(&command)?)])
+    }
+}
 
 /// The options of a `generate`, without its output.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -52,7 +78,8 @@ impl Command {
         let (place, text) = (note_path(&key), whole.to_string_lossy());
         // Without the note, `info` prints the file's name alone.
         if let Some(place) = place.ok().filter(|place| std::fs::read_to_string(place).ok().as_deref() != Some(&text)) {
-            let _ = std::fs::create_dir_all(files::parent(&place)).and_then(|()| std::fs::write(&place, &*text));
+            let _ = cache::lock(files::parent(&place))
+                .and_then(|_lock| files::write_whole(&place, |file| Ok(file.write_all(text.as_bytes())?)));
         }
         self.options.push(Given { option: option.into(), value: name.into(), key: Some(key) });
         Ok(())
@@ -106,8 +133,8 @@ pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
 }
 
 /// All that decides the images besides the step count and the seed, as `Name: value` pairs.
-pub fn settings(model: &mut Pipeline, request: &Request, recipe: &Recipe, backend: Backend) -> Result<String> {
-    let (choices, precision) = (recipe.choices, model.network(request.count, recipe.head())?.precision());
+fn settings(model: &Pipeline, request: &Request, recipe: &Recipe, precision: Precision) -> Result<String> {
+    let (choices, backend) = (recipe.choices, model.device().backend);
     let (manifest, [_, height, width]) = (model.manifest(), model.shape());
     let mut pairs = vec![format!("Sampler: {}", choices.sampler)];
     pairs.extend(choices.spacing.map(|spacing| format!("Spacing: {spacing}")));

@@ -8,7 +8,7 @@ use ndarray::linalg::general_mat_mul;
 use ndarray::{ArrayView2, ArrayViewMut2};
 use safetensors::SafeTensors;
 
-use super::derive::rewrite;
+use super::head;
 use super::tensors::{self, checkpoint_shape};
 use crate::bundle::{Bundle, BundleWriter, Manifest, Role, files};
 
@@ -88,7 +88,11 @@ pub fn apply(base: &Bundle, path: &Path, writer: &BundleWriter) -> Result<Manife
     for network in
         base.networks().filter(|network| layers.keys().any(|(role, _)| *role == network.role)).collect::<Vec<_>>()
     {
-        let written = rewrite(&network, network.graph()?, writer, |name, shape, values| {
+        let (mut model, mut out) = (network.graph()?, writer.network(network.role)?);
+        if network.role == Role::Denoiser {
+            head::remove_all(&mut model, &mut manifest);
+        }
+        out.add_all(&mut model, &network.verified_weights()?, |name, shape, values| {
             let Some(parts) = layers.remove(&(network.role, comparable(layer_of(name)))) else { return Ok(()) };
             let [Some((down_shape, down)), Some((up_shape, up)), alpha] = parts else {
                 bail!("it has only one of the two factors for `{name}`")
@@ -105,7 +109,7 @@ pub fn apply(base: &Bundle, path: &Path, writer: &BundleWriter) -> Result<Manife
             let own_scale = alpha.and_then(|(_, alpha)| Some(alpha.first()? / rank as f32));
             merge(values.to_mut(), [&down, &up], rank, own_scale.or(scales.get(&network.role).copied()).unwrap_or(1.0))
         })?;
-        manifest.record(network.role, written);
+        manifest.record(network.role, out.finish(&model)?);
     }
     match layers.into_keys().next() {
         Some((role, layer)) => bail!(

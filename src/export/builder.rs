@@ -77,7 +77,7 @@ impl<'a> Builder<'a> {
         let values = self.tensors.take(name, shape)?;
         self.graph.initializer.push(self.writer.add(name, shape, &values)?);
         let (done, total) = self.tensors.progress();
-        self.progress.advance(Stage::Export, done, total);
+        self.progress.go_on(Stage::Export, done, total)?;
         Ok(name.into())
     }
 

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-
 use serde_json::{Map, Value};
 
 use crate::bundle::files;

@@ -188,7 +188,7 @@ fn move_weights(graph: &mut GraphProto, path: &Path, writer: &mut NetworkWriter,
                 false => writer.add(&tensor.name, &shape, &values)?,
             };
         }
-        progress.advance(Stage::Export, done + 1, total);
+        progress.go_on(Stage::Export, done + 1, total)?;
     }
     Ok(())
 }

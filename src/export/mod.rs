@@ -11,8 +11,10 @@ mod config;
 mod convert;
 pub mod derive;
 pub mod diffusers;
+pub mod head;
 mod import;
 mod layers;
+mod schedule;
 mod source;
 mod tensors;
 mod tokenizer;
@@ -20,7 +22,8 @@ mod transformer;
 mod unet;
 mod unet_config;
 
-pub use source::{ScheduleOptions, Source};
+pub use schedule::ScheduleOptions;
+pub use source::Source;
 
 /// Raise this when the exporter writes something else, so that cached bundles are made again.
 const REVISION: u8 = 2;

@@ -26,6 +26,7 @@ pub(super) struct Epilogue<'a> {
     residual: Option<&'a [f32]>,
     gain: f32,
 }
+
 impl<'a> Epilogue<'a> {
     pub fn new(output: Output<'a>, pixels: usize, stride: usize, blocks: usize) -> Self {
         let Output { values, moments, bias, residual, gain } = output;

@@ -20,6 +20,7 @@ pub enum Encoding {
     /// Bytes, summed in 32 bits. Rows and columns are scaled by their largest value.
     I8,
 }
+
 impl Encoding {
     #[inline(always)]
     pub const fn is_scaled(self) -> bool {

@@ -11,7 +11,7 @@ use super::picture::Grid;
 use super::{Hooks, Pipeline, Preview, Request};
 use crate::bundle::files;
 use crate::error::require;
-use crate::{DeviceOptions, Manifest, Progress, ScheduleOptions};
+use crate::{DeviceOptions, Manifest, NotFinite, Progress, ScheduleOptions};
 
 /// The model that the command line uses unless it is given another.
 pub const DEFAULT_MODEL: &str = "google/ddpm-cifar10-32";
@@ -117,6 +117,9 @@ impl Model {
 pub fn save_png(images: ArrayView4<f32>, path: impl AsRef<Path>) -> Result<()> {
     let (count, channels, height, width) = images.dim();
     require!(!images.is_empty(), "there is no image to save in {}", path.as_ref().display());
+    if !images.iter().all(|value| value.is_finite()) {
+        return Err(NotFinite(format!("the images for {} hold NaN or infinity", path.as_ref().display())).into());
+    }
     let mut grid = Grid::new(count, [channels, height, width], 1);
     images.outer_iter().enumerate().for_each(|(number, image)| grid.place(number, image));
     files::write_whole(path.as_ref(), |file| grid.write_png(file, &[]))

@@ -33,7 +33,7 @@ impl Networks {
                 let network = self.bundle.networks().find(|network| network.role == role);
                 let network = network
                     .with_context(|| format!("this model has no {role} network; export a checkpoint that has one"))?;
-                Ok((signature.clone(), backend::load(&network, &signature, count, &self.device, &self.progress)?))
+                Ok((signature.clone(), backend::load(network, &signature, count, &self.device, &self.progress)?))
             },
             Ok,
         )?;

@@ -51,17 +51,17 @@ impl Grid {
     }
 
     /// Writes a PNG that carries these texts, each under its keyword.
-    pub fn write_png(&self, to: &mut dyn Write, texts: &[(&str, &str)]) -> Result<()> {
+    pub fn write_png(&self, to: &mut dyn Write, texts: &[(&str, String)]) -> Result<()> {
         let (height, width, channels) = self.pixels.dim();
         let mut bytes = Vec::new();
         let mut encoder = png::Encoder::new(&mut bytes, width.try_into()?, height.try_into()?);
         encoder.set_color(color_type(channels).context("a PNG has 1 to 4 channels")?);
         // Every reader shows the older kind of chunk, but it holds only Latin-1.
-        for &(keyword, text) in texts {
+        for (keyword, text) in texts.iter().cloned() {
             if text.is_ascii() {
-                encoder.add_text_chunk(keyword.into(), text.into())?;
+                encoder.add_text_chunk(keyword.into(), text)?;
             } else {
-                encoder.add_itxt_chunk(keyword.into(), text.into())?;
+                encoder.add_itxt_chunk(keyword.into(), text)?;
             }
         }
         encoder.write_header()?.write_image_data(self.pixels.as_slice().context("the grid is not contiguous")?)?;

@@ -17,7 +17,7 @@ pub type Tokenizer = std::convert::Infallible;
 impl Pipeline {
     #[cfg(feature = "text")]
     fn tokenise(&mut self, text: &str) -> Result<Vec<u32>> {
-        let (file, denoiser) = (crate::bundle::TOKENIZER, self.bundle().denoiser());
+        let (file, denoiser) = (crate::bundle::TOKENIZER, self.networks.bundle.denoiser());
         let damaged = |error| anyhow::anyhow!("{} ({error})", denoiser.damaged(file));
         let tokenizer = match self.tokenizer.take() {
             Some(tokenizer) => tokenizer,

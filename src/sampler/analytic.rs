@@ -6,7 +6,6 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::ddim::posterior_deviation;
-
 use super::plan::Term::{Clipped, Fresh, State};
 use super::plan::{Spread, Step, each_step};
 use crate::process::Level;

@@ -1,7 +1,7 @@
 //! From a sampler's name and options to its plan.
 
-use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use anyhow::Result;
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
 use super::blurring::Blurring;
 use super::plan::{Plan, Step, Term};
@@ -11,7 +11,20 @@ use crate::error::require;
 use crate::process::{Blur, Level, Rounding, Schedule, Spacing};
 
 /// A way to get from noise to an image.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+    Display,
+    EnumMessage,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -58,7 +71,19 @@ pub enum Sampler {
 }
 
 /// The noise that a stochastic step adds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, Display, EnumMessage, IntoStaticStr, VariantArray)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+    Display,
+    EnumMessage,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]

@@ -2,7 +2,6 @@
 //!
 //! It is streamed and not mapped, which would hold a second copy of the state in memory.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
@@ -47,8 +46,7 @@ pub fn write(path: &Path, state: &State, recent_loss: f64) -> Result<()> {
 
 /// Restores `state`, and returns the recent loss.
 pub fn read(path: &Path, state: &mut State) -> Result<f64> {
-    let (mut file, mut line) =
-        (BufReader::new(File::open(path).with_context(|| format!("cannot open {}", path.display()))?), Vec::new());
+    let (mut file, mut line) = (BufReader::new(files::open(path)?), Vec::new());
     file.by_ref().take(LONGEST_HEADER).read_until(b'\n', &mut line)?;
     let damaged = || format!("{} is damaged; delete it to start the run again", path.display());
     let fields = serde_json::from_slice(&line).with_context(damaged)?;

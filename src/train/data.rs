@@ -2,7 +2,7 @@
 //! with their number, and a step never waits for a large JPEG.
 
 use std::fs::File;
-use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -11,18 +11,44 @@ use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 
 use super::Training;
-use crate::Stage;
 use crate::bundle::files;
-use crate::pipeline::Pipeline;
-use crate::pipeline::{album, photo};
+use crate::pipeline::album::Album;
+use crate::pipeline::{Pipeline, photo};
 use crate::sampler::Generator;
 
 const MOST_HELD_OUT: usize = 32;
 
-pub struct Dataset {
+/// Equally long runs of values in a nameless file.
+struct Records {
     file: File,
-    /// Values in one picture's record: its pixels or its latent, and then its caption's encoding.
     len: usize,
+    count: usize,
+}
+
+impl Records {
+    fn new(near: &Path) -> Result<Self> {
+        Ok(Self { file: tempfile::tempfile_in(near).with_context(|| files::cannot_write(near))?, len: 0, count: 0 })
+    }
+
+    fn push(&mut self, values: &[f32], near: &Path) -> Result<()> {
+        (self.len, self.count) = (values.len(), self.count + 1);
+        self.file
+            .write_all(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)))
+            .with_context(|| files::cannot_write(near))
+    }
+
+    /// A single record stands for all.
+    fn get(&mut self, number: usize) -> Result<Vec<f32>> {
+        let mut values = vec![f16::ZERO; self.len];
+        self.file.seek(SeekFrom::Start(2 * (number % self.count.max(1)) as u64 * self.len as u64))?;
+        self.file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read the decoded pictures back")?;
+        Ok(values.to_f32_vec())
+    }
+}
+
+pub struct Dataset {
+    /// Each picture's pixels or latent, and each caption's encoding or the one that they share.
+    parts: [Records; 2],
     count: usize,
     /// The records that are never trained on, in rising order.
     held_out: Vec<usize>,
@@ -37,62 +63,38 @@ pub struct Dataset {
 impl Dataset {
     /// `near` is a folder on the disk that is to hold the decoded pictures.
     pub fn read(model: &mut Pipeline, training: &Training, near: &Path) -> Result<Self> {
-        let (shape, progress, folder) = (model.shape(), model.progress().clone(), &training.data);
-        let shared = training
-            .prompt
-            .as_ref()
-            .map(|prompt| model.token_ids(prompt, "--prompt").and_then(|ids| model.context(&ids)))
-            .transpose()?;
-        let (has_captions, mut caption, mut len) =
-            (model.manifest().text.is_some() && shared.is_none(), training.prompt.clone(), 0);
-        let mut total = 0;
-        album::for_each_picture(folder, false, |path, _| {
-            // A caption that is missing or too long ends the run before any picture is encoded.
-            if has_captions && photo::open(&path).is_ok() {
-                let (text, _) = read_caption(model, &path)?;
-                caption.get_or_insert(text);
+        let shared = training.prompt.as_ref().map(|prompt| model.token_ids(prompt, "--prompt")).transpose()?;
+        let has_captions = model.manifest().text.is_some() && shared.is_none();
+        let album = Album::list(&training.data, has_captions)?;
+        // A caption that is missing or too long ends the run before any picture is encoded.
+        let captions = album.paths.iter().filter(|_| has_captions).map(|path| {
+            read_caption(model, path).or_else(|error| photo::open(path).map_or(Ok(Default::default()), |_| Err(error)))
+        });
+        let (captions, mut used) = (captions.collect::<Result<Vec<_>>>()?, Vec::new());
+        let (mut images, mut contexts, mut hasher) = (Records::new(near)?, Records::new(near)?, blake3::Hasher::new());
+        album.read(model, |model, number, image| {
+            hasher.update(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(&image)));
+            if let Some(caption @ (_, ids)) = captions.get(number) {
+                hasher.update(bytemuck::cast_slice(ids));
+                used.push(caption);
             }
-            total += 1;
-            Ok(())
+            images.push(&model.encode(image)?.mean, near)
         })?;
-        let file = tempfile::tempfile_in(near).with_context(|| files::cannot_write(near))?;
-        let (mut writer, mut hasher, mut done, mut count) = (BufWriter::new(&file), blake3::Hasher::new(), 0, 0);
-        let skipped = album::for_each_picture(folder, has_captions, |path, skipped| {
-            progress.check()?;
-            match photo::open(&path) {
-                Ok(picture) => {
-                    let image: Vec<f32> = photo::to_image(&picture, shape)?.into_iter().collect();
-                    let ids = has_captions.then(|| read_caption(model, &path)).transpose()?.map(|(_, ids)| ids);
-                    hasher
-                        .update(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(&image)))
-                        .update(bytemuck::cast_slice(ids.as_deref().unwrap_or_default()));
-                    let mut values = model.encode(image)?.mean;
-                    values.extend(ids.map_or(Ok(shared.clone().unwrap_or_default()), |ids| model.context(&ids))?);
-                    let record = Vec::<f16>::from_f32_slice(&values);
-                    len = record.len();
-                    writer.write_all(bytemuck::cast_slice(&record)).with_context(|| files::cannot_write(near))?;
-                    count += 1;
-                }
-                Err(error) => skipped.add("damaged", error),
-            }
-            done += 1;
-            progress.advance(Stage::Read, done, total);
-            Ok(())
-        })?;
-        writer.flush().with_context(|| files::cannot_write(near))?;
-        drop(writer);
+        // With little memory, only one network runs at a time.
+        for ids in shared.iter().chain(used.iter().map(|(_, ids)| ids)) {
+            contexts.push(&model.context(ids)?, near)?;
+        }
         model.networks().stop_encoders();
         hasher.update(training.prompt.as_deref().unwrap_or_default().as_bytes());
-        skipped.report(count, folder, &progress)?;
+        let (count, progress) = (images.count, model.progress());
         let held = (count / 10).min(MOST_HELD_OUT);
         progress.note(&match held {
             0 => "with so few, none is held out, and the held-out loss is that of the pictures trained on".into(),
             _ => format!("{held} of them are held out, to measure the loss on"),
         });
         Ok(Self {
-            file,
-            len,
-            caption,
+            parts: [images, contexts],
+            caption: training.prompt.clone().or(used.first().map(|(text, _)| text.clone())),
             count,
             held_out: (0..held).map(|index| (2 * index + 1) * count / (2 * held)).collect(),
             epoch: None,
@@ -120,11 +122,9 @@ impl Dataset {
         self.held_out.get(draw % self.held_out.len().max(1)).copied().unwrap_or(draw % self.count)
     }
 
-    pub fn record(&mut self, record: usize) -> Result<Vec<f32>> {
-        let mut values = vec![f16::ZERO; self.len];
-        self.file.seek(SeekFrom::Start(2 * record as u64 * self.len as u64))?;
-        self.file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read the decoded pictures back")?;
-        Ok(values.to_f32_vec())
+    /// A picture's pixels or latent, and its caption's encoding if the model takes one.
+    pub fn record(&mut self, record: usize) -> Result<[Vec<f32>; 2]> {
+        Ok([self.parts[0].get(record)?, self.parts[1].get(record)?])
     }
 }
 

@@ -12,7 +12,7 @@ use crate::backend::cpu::tape::Parameters;
 use crate::bundle::tables::Tables;
 use crate::bundle::{BundleWriter, Role, cache, files, head_output, onnx};
 use crate::error::require;
-use crate::export::{adapter, derive};
+use crate::export::{adapter, head};
 use crate::pipeline::Pipeline;
 use crate::{InvalidRequest, Variance};
 
@@ -142,23 +142,25 @@ impl RunFolder {
         head: Option<Variance>,
     ) -> Result<()> {
         let (mut manifest, mut graph) = (model.manifest().clone(), model.bundle().denoiser().graph()?);
-        if head.is_none() {
-            // A head knows only the network that it was trained on.
-            derive::remove_heads(&mut graph, &std::mem::take(&mut manifest.variance_heads));
-        }
         let (mut out, mut merged) = (writer.network(Role::Denoiser)?, Vec::new());
         state.averaged = true;
-        for tensor in
-            graph.graph.iter_mut().flat_map(|graph| &mut graph.initializer).filter(|tensor| onnx::is_external(tensor))
-        {
-            let (name, shape, values) =
-                (tensor.name.clone(), state.base.shape(&tensor.name), state.values(&tensor.name, &mut merged));
+        match head.map(head_output) {
+            None => head::remove_all(&mut graph, &mut manifest),
             // A head lies in the graph, so the weights keep their hash and their fitted solvers.
-            let is_head = head.is_some_and(|head| name.starts_with(&head_output(head)));
-            *tensor =
-                if is_head { onnx::tensor(&name, onnx::FLOAT, shape, values) } else { out.add(&name, shape, values)? };
-            state.base.release();
+            Some(head) => {
+                let tensors = graph.graph.get_or_insert_default().initializer.iter_mut();
+                for tensor in tensors.filter(|tensor| tensor.name.starts_with(&head)) {
+                    let name = &tensor.name;
+                    *tensor = onnx::tensor(name, onnx::FLOAT, state.base.shape(name), state.values(name, &mut merged));
+                }
+            }
         }
+        out.add_all(&mut graph, &state.base, |name, _, values| {
+            if state.tensors.contains_key(name) {
+                *values = state.values(name, &mut merged).to_vec().into();
+            }
+            Ok(())
+        })?;
         if state.rank.is_some() {
             let layers = state.tensors.keys().map(|name| (name.as_str(), state.base.shape(name), state.factors(name)));
             adapter::write(&writer.folder().join(ADAPTER), model.manifest(), layers)?;

@@ -23,7 +23,7 @@ use self::options::Identity;
 use self::run::Run;
 use self::trainer::Trainer;
 use crate::error::require;
-use crate::export::{Source, derive};
+use crate::export::{Source, derive, head};
 use crate::pipeline::Pipeline;
 use crate::process::USUAL_BLUR;
 use crate::{Backend, LoadOptions};
@@ -71,7 +71,7 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
             schedule.blur.is_none() && schedule == model.manifest().schedule,
             "--variance {head} leaves the network as it is, so it needs the model's own process, without blur"
         );
-        model.change(derive::with_head(model.bundle(), head, &progress)?, &schedule)?;
+        model.change(head::add(model.bundle(), head, &progress)?, &schedule)?;
     } else {
         model.change(model.bundle().clone(), &schedule)?;
     }

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
 use crate::Variance;
 use crate::error::require;

@@ -11,7 +11,6 @@ use super::trainer::Trainer;
 use super::{Training, checkpoint};
 use crate::bundle::files;
 use crate::pipeline::picture::{self, Grid};
-
 use crate::pipeline::{Hooks, Pipeline};
 use crate::{Interrupted, NotFinite, Request, Spacing, Stage};
 

@@ -45,7 +45,7 @@ impl Probe {
     fn new(bundle: &Bundle, device: &DeviceOptions, budget: usize) -> Self {
         let signature = bundle.manifest().signature(bundle.manifest().sample_shape, None);
         let wanted = Wanted { tensors: &|_| true, keeps: true, inputs: true, batch: IMAGES, budget };
-        let tape = Tape::new(&bundle.denoiser(), &signature, device, &wanted).unwrap();
+        let tape = Tape::new(bundle.denoiser(), &signature, device, &wanted).unwrap();
         let mut state = State::new(bundle.denoiser().weights().unwrap(), tape.trained(), None, 0).unwrap();
         // A norm starts as the identity, which would hide a mistake in its weights.
         for (_, tensor) in state.tensors.iter_mut().filter(|(name, _)| name.contains("norm")) {

@@ -11,9 +11,8 @@ use super::state::State;
 use crate::backend::cpu::tape::{Tape, Wanted};
 use crate::backend::{Network, Precision};
 use crate::bundle::head_output;
-use crate::pipeline::Pipeline;
-
 use crate::kernels::gradient::{AdamW, sum_of_squares};
+use crate::pipeline::Pipeline;
 use crate::sampler::Generator;
 
 const WEIGHT_DECAY: f32 = 0.01;
@@ -43,7 +42,7 @@ pub fn tape(model: &Pipeline, training: &Training, low_memory: bool) -> Result<T
     let budget = if low_memory { 0 } else { (manifest.parameters * 9 / 2).clamp(64 << 20, 1 << 30) };
     let wanted = Wanted { tensors: &tensors, keeps, inputs: false, batch: training.batch_size, budget };
     Tape::new(
-        &model.bundle().denoiser(),
+        model.bundle().denoiser(),
         &manifest.signature(model.sample_shape(), training.variance),
         model.device(),
         &wanted,
@@ -77,9 +76,9 @@ impl<'a> Trainer<'a> {
         let mut batch = Batch::default();
         for index in images {
             let (record, seed) = draw(data, index);
-            let record = data.record(record)?;
-            self.objective.add(&mut batch, &record[..self.image_len], [index, count], &mut Generator::new(seed));
-            batch.contexts.extend(&record[self.image_len..]);
+            let [image, context] = data.record(record)?;
+            self.objective.add(&mut batch, &image, [index, count], &mut Generator::new(seed));
+            batch.contexts.extend(context);
         }
         let inputs = [&batch.noisy[..], &batch.timesteps, &batch.contexts];
         self.tape.forward(&self.state, &inputs[..2 + usize::from(!batch.contexts.is_empty())])?;

@@ -1,5 +1,6 @@
 //! Fitting a solver, and reverse variances, to one model.
 
+mod adam;
 mod fit;
 mod grain;
 mod refine;
@@ -13,8 +14,7 @@ use anyhow::Result;
 
 use crate::backend::Network;
 use crate::error::require;
-use crate::pipeline::Pipeline;
-use crate::pipeline::{Guidance, Guide};
+use crate::pipeline::{Guidance, Guide, Pipeline};
 use crate::sampler::Denoiser;
 use crate::{NotFinite, Progress, Stage};
 
@@ -102,8 +102,7 @@ impl Denoiser for Metered<'_> {
                 .into());
             }
             self.done += samples.len() / self.image_len;
-            self.progress.advance(self.stage, self.done, self.total);
-            self.progress.check()?;
+            self.progress.go_on(self.stage, self.done, self.total)?;
         }
         Ok(())
     }

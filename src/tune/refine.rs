@@ -8,6 +8,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use nalgebra::{DMatrix, DVector};
 
+use super::adam::Adam;
 use super::regression::{dot, gram};
 use super::teacher::Teacher;
 use crate::Stage;
@@ -53,7 +54,7 @@ pub struct Refiner<'a> {
 pub fn tape(model: &Pipeline) -> Result<Tape> {
     let wanted = Wanted { tensors: &|_| false, keeps: false, inputs: true, batch: BATCH, budget: 200 << 20 };
     Tape::new(
-        &model.bundle().denoiser(),
+        model.bundle().denoiser(),
         &model.manifest().signature(model.sample_shape(), None),
         model.device(),
         &wanted,
@@ -235,7 +236,6 @@ impl<'a> Refiner<'a> {
         let gaps: Vec<f64> =
             (0..steps).map(|n| self.solver.times[n] - self.solver.times.get(n + 1).unwrap_or(&0.0)).collect();
         for round in 0..rounds {
-            model.progress().check()?;
             let (mut of_weights, mut of_times) = (self.by_band(DVector::zeros), vec![0.0; steps]);
             for pass in draws.by_ref().take(BATCH).collect::<Vec<_>>().chunks(self.tape.images()) {
                 self.add_gradients(pass, &mut of_weights, &mut of_times)?;
@@ -260,7 +260,7 @@ impl<'a> Refiner<'a> {
                 let change = directions * DVector::from_iterator(weights.len(), moves.by_ref().take(weights.len()));
                 weights.iter_mut().zip(&change).for_each(|(weight, change)| *weight -= (pace * RATE * change) as f32);
             }
-            model.progress().advance(Stage::Refine, round + 1, rounds);
+            model.progress().go_on(Stage::Refine, round + 1, rounds)?;
         }
         Ok(self.rebased())
     }
@@ -284,29 +284,5 @@ impl<'a> Refiner<'a> {
             }
         }
         self.solver
-    }
-}
-
-#[derive(Default)]
-struct Adam {
-    moments: Vec<[f64; 2]>,
-    steps: i32,
-}
-
-impl Adam {
-    fn moves(&mut self, gradient: &[f64]) -> Vec<f64> {
-        const DECAYS: [f64; 2] = [0.9, 0.98];
-        self.moments.resize(gradient.len(), [0.0; 2]);
-        self.steps += 1;
-        let [first_bias, second_bias] = DECAYS.map(|decay| 1.0 - decay.powi(self.steps));
-        let moves = self.moments.iter_mut().zip(gradient).map(|([first, second], &gradient)| {
-            // An image near the border between two others has a huge gradient that says nothing of the rest.
-            let bound = if self.steps > 5 { 3.0 * (*second / second_bias).sqrt() } else { f64::INFINITY };
-            let gradient = gradient.clamp(-bound, bound);
-            *first += (1.0 - DECAYS[0]) * (gradient - *first);
-            *second += (1.0 - DECAYS[1]) * (gradient * gradient - *second);
-            *first / first_bias / ((*second / second_bias).sqrt() + 1e-30)
-        });
-        moves.collect()
     }
 }

@@ -8,7 +8,7 @@ use super::teacher::Teacher;
 use super::{GROUP, Metered, Subject};
 use crate::bundle::tables;
 use crate::pipeline::Pipeline;
-use crate::pipeline::{album, photo};
+use crate::pipeline::album::Album;
 use crate::process::{Rounding, Schedule};
 use crate::sampler::{CleanVariances, Denoiser, Generator};
 use crate::{Spacing, Stage};
@@ -33,20 +33,9 @@ pub fn estimate_variances(subject: &mut Subject, data: Option<&Path>) -> Result<
 
 /// Pictures spread evenly over the folder's files, and repeated if there are too few.
 fn read_pictures(model: &mut Pipeline, folder: &Path) -> Result<Vec<f32>> {
-    let (mut paths, mut images) = (Vec::new(), Vec::new());
-    let mut skipped = album::for_each_picture(folder, false, |path, _| {
-        paths.push(path);
-        Ok(())
-    })?;
-    for path in paths.iter().step_by((paths.len() / IMAGES).max(1)).take(IMAGES) {
-        match photo::open(path) {
-            Ok(picture) => {
-                images.push(model.encode(photo::to_image(&picture, model.shape())?.into_iter().collect())?.mean)
-            }
-            Err(error) => skipped.add("damaged", error),
-        }
-    }
-    skipped.report(images.len(), folder, model.progress())?;
+    let (mut album, mut images) = (Album::list(folder, false)?, Vec::new());
+    album.paths = album.paths.iter().step_by((album.paths.len() / IMAGES).max(1)).take(IMAGES).cloned().collect();
+    album.read(model, |model, _, image| model.encode(image).map(|encoded| images.push(encoded.mean)))?;
     Ok(images.iter().cycle().take(IMAGES).flatten().copied().collect())
 }
 

@@ -87,6 +87,30 @@ def test_a_run_keeps_its_model_while_training_replaces_it(binary, tiny):
     assert not np.array_equal(generate(binary, "-m", "model", "--steps", 10)[0], expected[0])
 
 
+def test_a_model_that_is_being_trained_opens_whole_at_any_moment(binary, tiny):
+    options = ["--data", FIXTURES / "pictures", "-o", "model", "--batch-size", 1, "--checkpoint-every", 0]
+    run(binary, "finetune", "-m", tiny, *options, "--stop-at", 1)
+    shutil.copytree("model", "before")
+    process = start(binary, "finetune", "-m", tiny, *options, "--iterations", 1_000_000)
+    try:
+        images = {generate(binary, "-m", "model", "--steps", 1).tobytes() for _ in range(25)}
+    finally:
+        process.kill()
+        process.wait()
+    assert len(images) > 2
+    # What a kill between two renames leaves.
+    expected = generate(binary, "-m", "model", "--steps", 1)
+    Path("model/.fewstep-next").mkdir()
+    for name in ("fewstep.json", "denoiser.onnx"):
+        Path("model", name).rename(Path("model/.fewstep-next", name))
+        shutil.copy(Path("before", name), "model")
+    run(binary, "export", "model", "-o", "copy")
+    assert np.array_equal(generate(binary, "-m", "copy", "--steps", 1), expected)
+    Path("copy/.fewstep-next").symlink_to("../before")
+    assert np.array_equal(generate(binary, "-m", "copy", "--steps", 1), expected)
+    assert Path("before/fewstep.json").exists()
+
+
 def change_bytes(path, choose):
     data = bytearray(path.read_bytes())
     for _ in range(choose.randint(1, 3)):
@@ -163,3 +187,34 @@ def test_a_changed_file_gives_an_image_or_an_error(binary, tiny, kind):
         if result.returncode not in (0, 1, 2) or b"panicked" in result.stderr:
             faults.append((seed, path.name, result.returncode, result.stderr.split(b"stack backtrace")[0][-250:]))
     assert not faults, "\n".join(map(str, faults))
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "copies"),
+    [
+        ("ConstantOfShape", [[1 << 17, 1 << 17]], 1),
+        ("ConstantOfShape", [[1 << 19]], 3000),
+        ("Expand", [[1], [1 << 17, 1 << 17]], 1),
+        ("Tile", [[1, 2], [1 << 33]], 1),
+        ("Range", [0, 1 << 34, 1], 1),
+        ("Pad", [[1.0], [0, 1 << 34]], 1),
+        ("Add", [np.ones((1 << 17, 1), np.int64), np.ones((1, 1 << 17), np.int64)], 1),
+    ],
+)
+def test_a_graph_that_makes_a_huge_constant_is_refused_in_little_memory(binary, refused, op, inputs, copies):
+    shutil.copytree(FIXTURES / "bundle-v1", "model")
+    model = onnx.load("model/denoiser.onnx", load_external_data=False)
+    graph, make, names = model.graph, onnx.helper.make_node, [f"given_{at}" for at in range(len(inputs))]
+    for name, values in zip(names, map(np.array, inputs), strict=True):
+        graph.initializer.append(
+            onnx.numpy_helper.from_array(values.astype("f" if values.dtype == float else int), name)
+        )
+    graph.node[-1].output[0] = "sum_0"
+    for copy in range(copies):
+        graph.node.append(make(op, names, [f"huge_{copy}"]))
+        graph.node.append(make("Cast", [f"huge_{copy}"], [f"floats_{copy}"], to=onnx.TensorProto.FLOAT))
+        graph.node.append(make("ReduceMean", [f"floats_{copy}"], [f"mean_{copy}"], keepdims=0))
+        graph.node.append(make("Add", [f"sum_{copy}", f"mean_{copy}"], [f"sum_{copy + 1}"]))
+    graph.node[-1].output[0] = "out_sample"
+    Path("model/denoiser.onnx").write_bytes(model.SerializeToString())
+    refused(["generate", "-m", "model", "-o", "out.npy"], ["more than"], preexec_fn=limit_memory)

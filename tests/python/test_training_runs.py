@@ -169,3 +169,13 @@ def test_memory_does_not_grow_with_the_pictures_or_the_batch(binary, tiny):
     # Decoded, the pictures take 74 MB; and one batch's maps would take over 400.
     small = peak("few", 16)
     assert peak("many", 16) < small + 15 and peak("few", 128) < small + 40
+
+
+def test_an_adapter_takes_away_the_heads_of_the_network_that_it_changes(binary, tiny, refused):
+    pictures("data", 3)
+    run(*command(binary, tiny, "headed", "--iterations", 2, "--variance", "npr"))
+    run(*command(binary, tiny, "adapted", "--iterations", 2, "--lora-rank", 2))
+    lora, with_head = ["--lora", "adapted/adapter.safetensors"], ["--sampler", "ddpm", "--variance", "npr"]
+    run(binary, "generate", "-m", "headed", *with_head, "-o", "plain.npy")
+    refused(["generate", "-m", "headed", *lora, *with_head, "-o", "out.npy"], ["lacks", "finetune"], code=2)
+    assert np.array_equal(generate(binary, "-m", "headed", *lora), generate(binary, "-m", tiny, *lora))

@@ -103,7 +103,7 @@ impl Machine {
                 continue;
             }
             let (start, weights) = (Instant::now(), self.weights.words());
-            let words = step.op.bulk().map_or(0..0, |weight| weight.words.clone());
+            let words = step.op.bulk().map_or(0..0, |weight| weight.words());
             let given = if let Op::Import(input) = step.op { imports[input] } else { &weights[words.clone()] };
             if self.releases && words.start / WINDOW != words.end / WINDOW {
                 let ahead = usize::from(self.fetches) * words.len().max(2 * WINDOW);

@@ -6,6 +6,7 @@
 
 mod arena;
 mod fuse;
+mod guard;
 mod machine;
 mod operand;
 mod pack;
@@ -16,7 +17,6 @@ mod store;
 pub mod tape;
 mod target;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -46,14 +46,6 @@ pub struct CpuNetwork {
     remembered: Vec<[Vec<f32>; 2]>,
     evaluations: u32,
     elapsed: Duration,
-}
-
-/// tract panics on some malformed graphs, which are bad input and not a fault of the program.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        bail!("the graph is malformed ({}); export it again", text.unwrap_or("no reason is given"))
-    })
 }
 
 fn lock(machine: &Mutex<Machine>) -> MutexGuard<'_, Machine> {
@@ -112,9 +104,7 @@ impl CpuNetwork {
             }
         }
     }
-}
 
-impl CpuNetwork {
     fn run_images(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
         self.share(inputs);
         for image in 0..inputs[0].len() / self.signature.input_len(0) {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 use ndarray::{ArrayView2, ShapeBuilder};
 
-use super::program::{Constant, Form, Program, Square, Weight};
+use super::program::{self, Constant, Form, Program, Square, Weight};
 use super::target::Target;
 use crate::bundle::{Component, Weights, cache, files};
 use crate::kernels::{Engine, Layout, Pool, padded};
@@ -20,7 +20,7 @@ const HEADER_BYTES: usize = 64;
 
 /// A file of packed weights that may not exist yet.
 pub struct Pack<'a> {
-    weights: Vec<&'a mut Weight>,
+    weights: Vec<&'a Weight>,
     layout: Layout,
     key: String,
     words: usize,
@@ -30,12 +30,8 @@ impl<'a> Pack<'a> {
     /// Fits the program to the target, and tells each of its weights where it will lie.
     pub fn lay_out(program: &'a mut Program, network: &Component, target: Target) -> Result<Self> {
         target.specialise(program)?;
-        let (layout, mut weights, mut words) = (target.layout()?, program.weights(), 0);
-        for weight in &mut weights {
-            let len = weight.form.packed_len(layout);
-            weight.words = words..words + len;
-            words += padded(len);
-        }
+        let (layout, weights) = (target.layout()?, program.weights().collect::<Vec<_>>());
+        let words = program::lay_out(program.weights(), layout);
         // Image sizes that choose the same algorithms share a pack.
         let key = cache::key(&[&[LAYOUT_VERSION], network.hash.as_bytes(), &serde_json::to_vec(&(layout, &weights))?]);
         Ok(Self { weights, layout, key, words })
@@ -90,15 +86,15 @@ impl<'a> Pack<'a> {
                     to.put(bytemuck::cast_slice(values.get(..*len).context("a table is cut short")?))?
                 }
                 Form::Channels(counts) => {
-                    words.resize(weight.words.len(), 0.0);
+                    words.resize(weight.words().len(), 0.0);
                     spread(values, counts, &mut words);
                     to.put(bytemuck::cast_slice(&words))?;
                 }
             }
             stored.release();
-            let padding = padded(weight.words.len()) - weight.words.len();
+            let padding = padded(weight.words().len()) - weight.words().len();
             to.put(&[0; 4 * padded(1)][..4 * padding])?;
-            progress.advance(Stage::Pack, 4 * padded(weight.words.end), 4 * self.words);
+            progress.go_on(Stage::Pack, 4 * padded(weight.words().end), 4 * self.words)?;
         }
         Ok(to.to.write_all(&to.pending)?)
     }

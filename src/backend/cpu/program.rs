@@ -1,6 +1,7 @@
 //! The fused part of a graph at one image size, in a form that is the same for every CPU.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -129,7 +130,7 @@ pub struct Weight {
     pub then: Option<Square>,
     /// Where it lies among the packed weights, once they are laid out for a CPU.
     #[serde(skip)]
-    pub words: Range<usize>,
+    words: OnceLock<Range<usize>>,
 }
 
 /// The weights of a linear layer with as many outputs as inputs.
@@ -142,7 +143,16 @@ pub struct Square {
 
 impl Weight {
     pub fn new(constant: Constant, form: Form) -> Self {
-        Self { constant, form, then: None, words: 0..0 }
+        Self { constant, form, then: None, words: OnceLock::new() }
+    }
+
+    pub fn words(&self) -> Range<usize> {
+        self.words.get().cloned().unwrap_or_default()
+    }
+
+    /// Passed through another layer as it is packed.
+    pub fn through(&self, next: Square) -> Self {
+        Self { then: Some(next), ..self.clone() }
     }
 
     /// Its name, if it is in the bundle's weights.
@@ -219,13 +229,12 @@ impl Op {
 
     /// Every weight that the operator reads.
     pub fn weights(&self) -> Vec<&Weight> {
-        let (biases, filters) =
-            if let Self::Conv(op) = self { (&op.biases[..], Some(&op.weights)) } else { (&[][..], None) };
+        let biases = if let Self::Conv(op) = self { &op.biases[..] } else { &[] };
         let vectors =
             self.reading().into_iter().flat_map(|reading| &reading.affine).map(|affine| &affine.values).chain(biases);
         vectors
             .filter_map(|values| if let ByChannel::Weight(weight) = values { Some(weight) } else { None })
-            .chain(filters)
+            .chain(self.bulk())
             .collect()
     }
 
@@ -280,24 +289,13 @@ impl Program {
     }
 
     /// Every weight, in the order that it is read.
-    pub fn weights(&mut self) -> Vec<&mut Weight> {
-        let mut weights = Vec::new();
-        for step in &mut self.steps {
-            let (reading, biases, filters) = match &mut step.op {
-                Op::Conv(op) => (&mut op.reading, &mut op.biases[..], Some(&mut op.weights)),
-                Op::Resample { reading, .. } => (reading, &mut [][..], None),
-                Op::Lookup { table, .. } => {
-                    weights.push(table);
-                    continue;
-                }
-                _ => continue,
-            };
-            let vectors = reading.affine.iter_mut().map(|affine| &mut affine.values).chain(biases);
-            weights.extend(
-                vectors.filter_map(|values| if let ByChannel::Weight(weight) = values { Some(weight) } else { None }),
-            );
-            weights.extend(filters);
-        }
-        weights
+    pub fn weights(&self) -> impl Iterator<Item = &Weight> {
+        self.steps.iter().flat_map(|step| step.op.weights())
     }
+}
+
+/// Gives the weights their places, one after another, and returns the words that they take.
+pub fn lay_out<'a>(weights: impl Iterator<Item = &'a Weight>, layout: Layout) -> usize {
+    weights
+        .fold(0, |start, weight| padded(weight.words.get_or_init(|| start..start + weight.form.packed_len(layout)).end))
 }

@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use tract_onnx::pb::ModelProto;
 use tract_onnx::tract_hir::internal::*;
 
+use super::guard::{guarded, unguarded};
+use super::lock;
 use super::machine::Machine;
 use super::program::SEGMENT_OPERATOR;
-use super::{guarded, lock};
 use crate::bundle::Component;
 use crate::bundle::onnx::{self, Signature};
 
@@ -156,7 +157,7 @@ impl EvalOp for SegmentNode {
     fn eval(&self, _context: &EvalContext, inputs: TVec<TValue>) -> Result<TVec<TValue>> {
         let imports: TVec<&[f32]> = inputs[1..].iter().map(floats).collect::<Result<_>>()?;
         let mut machine = lock(&self.machine);
-        machine.run(self.index, &imports);
+        unguarded(|| machine.run(self.index, &imports));
         let mut outputs = tvec![tensor0(0f32).into()];
         for (map, shape) in &self.exports {
             let mut tensor = Tensor::zero::<f32>(shape)?;

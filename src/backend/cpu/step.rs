@@ -128,7 +128,7 @@ impl<'a> Memory<'a> {
 
     pub fn by_channel(self, values: &ByChannel) -> &'a [f32] {
         match values {
-            ByChannel::Weight(weight) => &self.weights[weight.words.clone()],
+            ByChannel::Weight(weight) => &self.weights[weight.words()],
             ByChannel::Map(map) => self.values(*map),
         }
     }

@@ -84,6 +84,7 @@ pub fn packed_weights(
         found().context("the packed weights vanished")
     };
     found().map_or_else(cached, Ok).or_else(|reason| {
+        progress.check()?;
         let megabytes = pack.file_len() / 1_000_000;
         let mut memory = MmapMut::map_anon(pack.file_len()).with_context(|| format!("there is no room for {megabytes} MB of weights"))?;
         pack.write(network, threads, &mut &mut memory[..], progress)?;

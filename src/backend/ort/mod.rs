@@ -143,6 +143,7 @@ impl OrtNetwork {
             session.commit_from_file(&path)
         };
         let session = session.with_context(|| format!("--backend {backend} cannot run {}", path.display()))?;
+        network.check_unchanged()?;
 
         let cuda_session = |model: &[u8]| Ok(builder(runtime, Backend::Cuda, 1, None)?.commit_from_memory(model)?);
         let mut binding = Binding::new(session, signature, batch, on_nvidia.then_some(cuda_session))?;

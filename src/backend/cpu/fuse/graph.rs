@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tract_onnx::pb::{GraphProto, ModelProto, NodeProto, TensorProto};
 use tract_onnx::tract_hir::internal::*;
 
-use crate::backend::cpu::guarded;
+use crate::backend::cpu::guard::{self, guarded};
 use crate::backend::cpu::operand::{Operand, Order};
 use crate::backend::cpu::program::Constant;
 use crate::bundle::onnx;
@@ -60,7 +60,7 @@ impl<'a> Graph<'a> {
         }
         let mut parsed = guarded(|| tract_onnx::onnx().parse(&weightless, None))?;
         ensure!(parsed.unresolved_inputs.is_empty(), "nothing computes {:?}", parsed.unresolved_inputs);
-        guarded(|| parsed.model.analyse(false))?;
+        guard::analyse(&mut parsed.model)?;
 
         let (mut shapes, mut constants) = (HashMap::new(), HashMap::new());
         for (name, outlet) in parsed.outlets_by_name {

@@ -24,14 +24,12 @@ use tract_onnx::pb::{ModelProto, NodeProto};
 use self::graph::{Graph, is};
 use self::layer_norm::LayerNorm;
 use self::pointwise::{Known, Pattern};
+use super::guard::MOST_STOCK_VALUES;
 use super::operand::{Operand, Order};
 use super::program::{MapId, Op, Program};
 use crate::bundle::onnx::{self, Signature};
 
 pub use graph::RESHAPES;
-
-/// The most values in a tensor that tract allocates, which it does without a check.
-const MOST_STOCK_VALUES: usize = 1 << 28;
 
 /// An operator of ours, and the value that it computes.
 struct Fused {

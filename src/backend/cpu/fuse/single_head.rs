@@ -29,7 +29,7 @@ fn projection(program: &Program, index: usize, width: usize) -> Option<&ConvOp> 
 fn through(layer: &ConvOp, next: &ConvOp, transposes: bool) -> Option<(Weight, Vec<ByChannel>)> {
     let square =
         Square { constant: next.weights.constant.clone(), transposed: next.conv.filters.transposed != transposes };
-    let pass = |weight: &Weight| Weight { then: Some(square.clone()), ..weight.clone() };
+    let pass = |weight: &Weight| weight.through(square.clone());
     let biases = layer.biases.iter().map(|bias| match bias {
         ByChannel::Weight(weight) => Some(ByChannel::Weight(pass(weight))),
         ByChannel::Map(_) => None,

@@ -19,7 +19,7 @@ use self::crew::Crew;
 use self::schedule::{Action, Job, Schedule};
 use super::arena::{self, Others, Place};
 use super::fuse;
-use super::program::{Constant, Form, MapId, Op, Program, Weight};
+use super::program::{self, Constant, Form, MapId, Op, Program, Weight};
 use super::runner::{Runner, floats};
 use super::step::Memory;
 use super::target::Target;
@@ -27,7 +27,6 @@ use crate::backend::{DeviceOptions, Precision};
 use crate::bundle::onnx::{self, Signature};
 use crate::bundle::{Component, Weights};
 use crate::error::require;
-
 use crate::kernels::{AlignedBuffer, Engine, Pool};
 
 /// The weights that a pass reads.
@@ -97,13 +96,10 @@ impl Tape {
     pub fn new(network: &Component, signature: &Signature, options: &DeviceOptions, wanted: &Wanted) -> Result<Self> {
         require!(options.precision != Precision::Int8, "--precision int8 has no gradients; use half or f32");
         let ((target, engine), threads) = (Target::here(options)?, options.thread_count());
-        let (mut program, mut graph) = fuse::compile(network.graph()?, signature)?;
+        let (program, mut graph) = fuse::compile(network.graph()?, signature)?;
         let outputs = border::cut(&program, &mut graph, signature).context("cannot differentiate this network")?;
-        let mut vectors_len = 0;
-        for weight in program.weights().into_iter().filter(|weight| matches!(weight.form, Form::Channels(_))) {
-            weight.words = vectors_len..vectors_len + weight.form.packed_len(engine.layout());
-            vectors_len = weight.words.end;
-        }
+        let vectors = program.weights().filter(|weight| matches!(weight.form, Form::Channels(_)));
+        let vectors_len = program::lay_out(vectors, engine.layout());
         let in_tract = graph.graph.iter().flat_map(|graph| &graph.node).flat_map(onnx::reads).collect();
         let trained = trained_tensors(network, &program, &in_tract, wanted)?;
         let mut flows = vec![false; program.maps.len()];
@@ -169,12 +165,12 @@ impl Tape {
         self.imports = (0..self.count)
             .map(|image| self.importer.run(&self.signature.item(inputs, image)))
             .collect::<Result<_>>()?;
-        for weight in self.program.steps.iter().flat_map(|step| step.op.weights()) {
+        for weight in self.program.weights() {
             if let Form::Channels(counts) = &weight.form {
                 super::pack::spread(
                     weight.values(parameters, &mut self.merged),
                     counts,
-                    &mut self.vectors[weight.words.clone()],
+                    &mut self.vectors[weight.words()],
                 );
             }
         }
@@ -294,7 +290,7 @@ fn trained_tensors(
 ) -> Result<BTreeMap<String, usize>> {
     let (weights, mut trained) = (network.weights()?, BTreeMap::new());
     let lens: BTreeMap<&str, usize> = weights.shapes().map(|(name, shape)| (name, shape.iter().product())).collect();
-    for weight in program.steps.iter().flat_map(|step| step.op.weights()) {
+    for weight in program.weights() {
         let Some((&name, &len)) = weight.name().and_then(|name| lens.get_key_value(name)) else { continue };
         let is_wanted = match &weight.form {
             Form::Table(_) => false,

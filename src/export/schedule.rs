@@ -1,0 +1,60 @@
+//! What a user changes in a model's schedule.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::config;
+use crate::error::require;
+use crate::process::{BetaSchedule, Prediction, ScheduleConfig};
+
+/// Changes to the schedule that a model comes with. A bare ONNX file comes with DDPM's.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[cfg_attr(
+    feature = "cli",
+    command(next_help_heading = "Schedule (a bare .onnx file has DDPM's; these override any model's)")
+)]
+pub struct ScheduleOptions {
+    /// A diffusers scheduler_config.json to take the schedule from
+    #[cfg_attr(feature = "cli", arg(long, value_name = "FILE"))]
+    pub scheduler_config: Option<PathBuf>,
+    /// How the training noise grows
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
+    pub beta_schedule: Option<BetaSchedule>,
+    /// Beta at the first training step
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F"))]
+    pub beta_start: Option<f64>,
+    /// Beta at the last training step
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F"))]
+    pub beta_end: Option<f64>,
+    /// The number of training steps
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N"))]
+    pub train_timesteps: Option<usize>,
+    /// What the network predicts
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
+    pub prediction: Option<Prediction>,
+}
+
+impl ScheduleOptions {
+    pub(crate) fn apply(&self, own: &ScheduleConfig) -> Result<ScheduleConfig> {
+        let mut schedule = self.scheduler_config.as_deref().map_or(Ok(own.clone()), config::read_schedule)?;
+        if let Some(curve) = self.beta_schedule {
+            (schedule.beta_schedule, schedule.trained_betas) = (curve, None);
+        }
+        require!(
+            schedule.blur.is_none() || self.beta_schedule.is_none() && self.beta_start.or(self.beta_end).is_none(),
+            "blurring diffusion has its own noise levels, so --beta-schedule, --beta-start and --beta-end do not apply"
+        );
+        let has_ends = schedule.trained_betas.is_none() && schedule.beta_schedule != BetaSchedule::Cosine;
+        require!(
+            has_ends || self.beta_start.or(self.beta_end).is_none(),
+            "--beta-start and --beta-end need --beta-schedule linear or scaled-linear"
+        );
+        schedule.beta_start = self.beta_start.unwrap_or(schedule.beta_start);
+        schedule.beta_end = self.beta_end.unwrap_or(schedule.beta_end);
+        schedule.num_train_timesteps = self.train_timesteps.unwrap_or(schedule.num_train_timesteps);
+        schedule.prediction_type = self.prediction.unwrap_or(schedule.prediction_type);
+        Ok(schedule)
+    }
+}
