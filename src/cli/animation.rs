@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use image::codecs::gif::{GifEncoder, Repeat};
-use image::{Delay, Frame};
+use gif::{DisposalMethod, Encoder, Frame, Repeat};
 use ndarray::{Array3, ArrayView3};
 
 use crate::Preview;
@@ -17,8 +16,8 @@ use crate::pipeline::picture::Grid;
 /// With more steps, some are left out.
 const MOST_FRAMES: usize = 50;
 const MOST_PIXELS: usize = 1 << 26;
-/// Milliseconds for all the estimates, and for the finished images.
-const DURATIONS: [u32; 2] = [3000, 2000];
+/// Hundredths of a second for all the estimates, and for the finished images.
+const DURATIONS: [u16; 2] = [300, 200];
 
 pub struct Animation<'a> {
     path: &'a Path,
@@ -51,12 +50,13 @@ impl<'a> Animation<'a> {
     }
 
     pub fn write(self, model: &mut Pipeline, finished: &[Array3<f32>], enlargement: usize) -> Result<&'a Path> {
-        let (shape, mut bytes) = (model.shape(), Vec::new());
-        let (mut grid, mut encoder) =
-            (Grid::new(finished.len(), shape, enlargement), GifEncoder::new_with_speed(&mut bytes, 10));
-        let frame = |grid: &Grid, milliseconds: u32| {
-            Frame::from_parts(grid.to_rgba(), 0, 0, Delay::from_numer_denom_ms(milliseconds, 1))
+        let (shape, mut grid) = (model.shape(), Grid::new(finished.len(), model.shape(), enlargement));
+        let frame = |grid: &Grid, delay: u16| {
+            grid.to_gif_frame().map(|frame| Frame { delay, dispose: DisposalMethod::Background, ..frame })
         };
+        finished.iter().enumerate().for_each(|(number, image)| grid.place(number, image.view()));
+        let last = frame(&grid, DURATIONS[1])?;
+        let mut encoder = Encoder::new(Vec::new(), last.width, last.height, &[])?;
         encoder.set_repeat(Repeat::Infinite)?;
         for estimates in self.frames.values() {
             for (number, estimate) in estimates.iter().enumerate() {
@@ -65,11 +65,10 @@ impl<'a> Animation<'a> {
                     ArrayView3::from_shape(shape, &model.decode(estimate.as_slice().unwrap_or_default())?)?,
                 );
             }
-            encoder.encode_frame(frame(&grid, DURATIONS[0] / self.frames.len() as u32))?;
+            encoder.write_frame(&frame(&grid, DURATIONS[0] / self.frames.len() as u16)?)?;
         }
-        finished.iter().enumerate().for_each(|(number, image)| grid.place(number, image.view()));
-        encoder.encode_frame(frame(&grid, DURATIONS[1]))?;
-        drop(encoder);
+        encoder.write_frame(&last)?;
+        let bytes = encoder.into_inner()?;
         files::write_whole(self.path, |file| Ok(file.write_all(&bytes)?)).map(|()| self.path)
     }
 }

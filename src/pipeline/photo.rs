@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageReader};
+use image::imageops::{FilterType, thumbnail};
+use image::{DynamicImage, GenericImageView, ImageDecoder, ImageReader};
 use ndarray::{Array2, Array3};
 
 /// A large picture is first averaged down to this many times the wanted size.
@@ -31,11 +31,14 @@ fn fitted(picture: &DynamicImage, [height, width]: [usize; 2], on_white: bool) -
     let (height, width) = (height as u32, width as u32);
     let scale = (f64::from(picture.width()) / f64::from(width)).min(f64::from(picture.height()) / f64::from(height));
     let [across, down] = [width, height].map(|side| ((f64::from(side) * scale).round() as u32).max(1));
-    let mut middle = picture.crop_imm((picture.width() - across) / 2, (picture.height() - down) / 2, across, down);
-    // A camera's picture would take most of a gigabyte as floats.
-    if scale > f64::from(OVERSAMPLING) {
-        middle = middle.thumbnail_exact(OVERSAMPLING * width, OVERSAMPLING * height);
-    }
+    let (left, top) = ((picture.width() - across) / 2, (picture.height() - down) / 2);
+    let (finer_width, finer_height) = (OVERSAMPLING * width, OVERSAMPLING * height);
+    // A camera's picture would take most of a gigabyte as floats. Averaged in place, it also takes half the time.
+    let middle = match (scale > f64::from(OVERSAMPLING), picture.as_rgb8()) {
+        (true, Some(rgb)) => thumbnail(&*rgb.view(left, top, across, down), finer_width, finer_height).into(),
+        (true, None) => picture.crop_imm(left, top, across, down).thumbnail_exact(finer_width, finer_height),
+        (false, _) => picture.crop_imm(left, top, across, down),
+    };
     let mut pixels = middle.into_rgba32f();
     // Before the last scaling, which would otherwise mix in the colours of invisible pixels.
     for image::Rgba([colour @ .., alpha]) in pixels.pixels_mut().filter(|_| on_white) {
