@@ -15,6 +15,8 @@ pub struct Place {
     pub start: usize,
     pub values_len: usize,
     pub moments_len: usize,
+    /// Kept here because the weights push the map's own description out of the cache.
+    pub channels: usize,
 }
 
 impl Place {
@@ -41,7 +43,7 @@ pub fn sizes(program: &Program, engine: Engine) -> Vec<Place> {
             Op::Conv(op) => op.conv.moments_len(engine),
             _ => measured_len(map.order.pixels(), map.order.channels()),
         };
-        places[step.output] = Place { start: 0, values_len: map.stored_len(), moments_len };
+        places[step.output] = Place { start: 0, values_len: map.stored_len(), moments_len, channels: map.order.channels() };
     }
     places
 }

@@ -119,7 +119,7 @@ impl<'a> Memory<'a> {
     fn source(self, map: MapId) -> Source<'a> {
         let place = self.places[map];
         let (values, moments) = self.others.get(place.image(self.image)).split_at(place.values_len);
-        Source { values, channels: self.maps[map].order.channels(), moments }
+        Source { values, channels: place.channels, moments }
     }
 
     pub fn values(self, map: MapId) -> &'a [f32] {
