@@ -71,6 +71,11 @@ def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_filled_again(bina
         for path in derived:
             path.write_bytes(damage(path.read_bytes()))
         assert np.array_equal(generate(binary, "-m", wide, "--steps", 2), np.load("0.npy"))
+    older, newer = (derived[0].with_name(f"{version}.pack") for version in (1, 200))
+    for path in (older, newer):
+        path.write_text(f"fewstep pack {path.stem} key".ljust(100))
+    generate(binary, "-m", wide, "--steps", 2, "--precision", "f32")
+    assert newer.exists() and not older.exists()
 
 
 def test_a_run_keeps_its_model_while_training_replaces_it(binary, tiny):

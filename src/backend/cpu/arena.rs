@@ -43,7 +43,8 @@ pub fn sizes(program: &Program, engine: Engine) -> Vec<Place> {
             Op::Conv(op) => op.conv.moments_len(engine),
             _ => measured_len(map.order.pixels(), map.order.channels()),
         };
-        places[step.output] = Place { start: 0, values_len: map.stored_len(), moments_len, channels: map.order.channels() };
+        places[step.output] =
+            Place { start: 0, values_len: map.stored_len(), moments_len, channels: map.order.channels() };
     }
     places
 }

@@ -1,8 +1,10 @@
 //! A program's weights in the layout of one instruction set and precision, as one mappable file.
 
 use std::borrow::Cow;
-use std::io::Write;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
@@ -17,6 +19,17 @@ use crate::{Progress, Stage};
 /// Raise this when the same program and layout pack to other bytes.
 const LAYOUT_VERSION: u8 = 3;
 const HEADER_BYTES: usize = 64;
+const MAGIC: &str = "fewstep pack ";
+
+/// Whether a file is a pack that only an earlier release reads.
+pub fn is_outdated(path: &Path) -> bool {
+    let version = || {
+        let mut header = [0; HEADER_BYTES];
+        File::open(path).and_then(|mut file| file.read_exact(&mut header)).ok()?;
+        str::from_utf8(&header).ok()?.strip_prefix(MAGIC)?.split_once(' ')?.0.parse::<u8>().ok()
+    };
+    version().is_some_and(|version| version < LAYOUT_VERSION)
+}
 
 /// A file of packed weights that may not exist yet.
 pub struct Pack<'a> {
@@ -46,7 +59,7 @@ impl<'a> Pack<'a> {
     }
 
     fn header(&self) -> String {
-        format!("{:<HEADER_BYTES$}", format!("fewstep pack {LAYOUT_VERSION} {}", self.key))
+        format!("{:<HEADER_BYTES$}", format!("{MAGIC}{LAYOUT_VERSION} {}", self.key))
     }
 
     /// The weights in `file`, if its header and length are this pack's.

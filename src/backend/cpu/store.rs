@@ -8,7 +8,7 @@ use prost::Message;
 use tract_onnx::pb::ModelProto;
 
 use super::fuse;
-use super::pack::{Pack, PackedWeights};
+use super::pack::{self, Pack, PackedWeights};
 use super::program::Program;
 use super::target::Target;
 use crate::Progress;
@@ -79,6 +79,9 @@ pub fn packed_weights(
         let _lock = cache::lock(&folder)?;
         // Another process may have packed it while this one waited.
         if found().is_none() {
+            // They may take gigabytes, and a board has no room for two of each.
+            let stored = folder.read_dir()?.flatten().map(|entry| entry.path());
+            stored.filter(|path| pack::is_outdated(path)).for_each(|path| _ = std::fs::remove_file(path));
             files::write_whole(&folder.join(pack.file_name()), |file| pack.write(network, threads, file, progress))?;
         }
         found().context("the packed weights vanished")
