@@ -140,7 +140,7 @@ fn values_of<'a>(weight: &'a Weight, stored: &'a Weights) -> Result<Cow<'a, [f32
         Constant::Inline(values) => values,
     };
     let values = read(&weight.constant);
-    let Some(Square { constant, transposed }) = &weight.then else { return Ok(values.into()) };
+    let Some(Square { constant, transposed }) = weight.then.as_deref() else { return Ok(values.into()) };
     let width = read(constant).len().isqrt();
     // In f64, so that the order of the sums, which follows the CPU, does not show.
     let matrix = |values: &[f32], transposed: bool| {

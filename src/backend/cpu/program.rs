@@ -127,7 +127,7 @@ pub struct Weight {
     pub constant: Constant,
     pub form: Form,
     /// Another layer that it is passed through as it is packed.
-    pub then: Option<Square>,
+    pub then: Option<Box<Square>>,
     /// Where it lies among the packed weights, once they are laid out for a CPU.
     #[serde(skip)]
     words: OnceLock<Range<usize>>,
@@ -152,7 +152,7 @@ impl Weight {
 
     /// Passed through another layer as it is packed.
     pub fn through(&self, next: Square) -> Self {
-        Self { then: Some(next), ..self.clone() }
+        Self { then: Some(next.into()), ..self.clone() }
     }
 
     /// Its name, if it is in the bundle's weights.
