@@ -68,7 +68,7 @@ impl Component {
         };
         anyhow::ensure!(
             self.opened.iter().all(is_same),
-            "{} was replaced while it was being loaded; try again",
+            "{} was replaced after it was opened; load it again",
             self.folder.display()
         );
         Ok(())
