@@ -31,10 +31,11 @@ fi
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
 cache=$(realpath "$builds")/test-cache
-cargo clippy --locked --target "$target" --no-default-features -- -D warnings
+fewer=(--release --locked --target "$target" --no-default-features --features cli,train)
+cargo clippy "${fewer[@]}" -- -D warnings
 test_as() {
   XDG_CACHE_HOME=$cache CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu $1" \
-    cargo test --release --locked --target "$target" --no-default-features --features cli,train --tests
+    cargo test "${fewer[@]}" --tests
 }
 test_as cortex-a72 &
 older=$!
