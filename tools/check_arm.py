@@ -10,6 +10,8 @@ from pathlib import Path
 
 import common
 import environment
+import pipelines
+import uneven
 
 LEAST_SHARE = 0.85
 LEAST_DB = {"f32": 60.0, "half": 45.0}
@@ -62,13 +64,13 @@ def check_loops(binary: Path, llvm_mca: str) -> bool:
     return passed
 
 
-def check_images(native: str, arm: Path, model: str, steps: int, precisions: list[str]) -> bool:
+def check_images(native: str, arm: Path, model: str, steps: int, precisions: list[str], *more: str) -> bool:
     """Packs on this machine for the other, as a user would."""
     passed = True
     with tempfile.TemporaryDirectory() as folder:
         bundle, emulated = Path(folder) / "bundle", Path(folder) / "emulated"
         common.run(native, "export", model, "-o", bundle, "--pack", "neon,neon-fp16")
-        options = ["-m", bundle, "--sampler", "unipc", "--steps", steps]
+        options = ["-m", bundle, "--sampler", "unipc", "--steps", steps, *more]
         reference = common.generate(native, *options, "--precision", "f32")
         for precision in precisions:
             core = EMULATED[precision]
@@ -78,6 +80,17 @@ def check_images(native: str, arm: Path, model: str, steps: int, precisions: lis
             print(f"{core} in {precision}: {score:.1f} dB against this machine's f32 image")
             passed &= bool(score >= LEAST_DB[precision])
     return passed
+
+
+def check_uneven_channels(native: str, arm: Path) -> bool:
+    """A small Stable Diffusion with outliers of every kind, 10,000 times the rest."""
+    made = pipelines.pipeline("small-1")
+    for change in uneven.PLACES.values():
+        for network in (made.unet, made.vae, made.text_encoder):
+            change(network, 10_000)
+    with tempfile.TemporaryDirectory() as folder:
+        made.save_pretrained(folder)
+        return check_images(native, arm, folder, 4, ["half"], "-p", "the cat")
 
 
 def main() -> None:
@@ -91,7 +104,8 @@ def main() -> None:
     arguments = parser.parse_args()
     loops = check_loops(arguments.arm, arguments.llvm_mca)
     images = check_images(arguments.native, arguments.arm, arguments.model, arguments.steps, arguments.precisions)
-    sys.exit(0 if loops and images else 1)
+    outliers = check_uneven_channels(arguments.native, arguments.arm)
+    sys.exit(0 if loops and images and outliers else 1)
 
 
 if __name__ == "__main__":

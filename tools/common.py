@@ -21,13 +21,23 @@ def with_onnx_runtime() -> dict[str, str]:
     return {"ORT_DYLIB_PATH": str(min(libraries, default=""))} | dict(os.environ)
 
 
-def run(*command: object) -> str:
-    """A command's output. If it fails, the error carries what it said."""
+def finished(*command: object) -> subprocess.CompletedProcess[str]:
+    """If the command fails, the error carries what it said."""
     words = [str(part) for part in command]
     result = subprocess.run(words, capture_output=True, text=True, check=False, env=with_onnx_runtime())
     if result.returncode != 0:
         raise RuntimeError(result.stderr.strip())
-    return result.stdout
+    return result
+
+
+def run(*command: object) -> str:
+    """A command's output."""
+    return finished(*command).stdout
+
+
+def notes(*command: object) -> str:
+    """What a command says beside its output."""
+    return finished(*command).stderr
 
 
 def generate(binary: str, *options: object) -> Images:

@@ -71,7 +71,7 @@ def check(bundle: Path, network: Denoiser, shape: Sequence[int], binary: str) ->
         (actual,) = session.run(None, {"sample": sample.numpy(), "timestep": timestep.float().numpy()})
         compare(actual, expected, f"at batch size {batch}, the exported graph differs from PyTorch")
 
-    options = ["-m", bundle, "--precision", "f32", "--sampler", "euler", "--steps", "1"]
+    options = ["-m", bundle, "--precision", "f32", "--sampler", "sde", "--eta", "0", "--steps", "1"]
     reference = common.generate(binary, *options, "--backend", "ort")
     compare(common.generate(binary, *options), reference, "the CPU back end differs from ONNX Runtime")
 

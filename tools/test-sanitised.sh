@@ -10,5 +10,5 @@ fi
 
 RUSTC_WORKSPACE_WRAPPER=$(realpath "$0")
 cd "$(dirname "$0")/.."
-export RUSTC_WORKSPACE_WRAPPER CARGO_PROFILE_RELEASE_LTO=false CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
+export RUSTC_WORKSPACE_WRAPPER
 XDG_CACHE_HOME=$(realpath -m "${CARGO_TARGET_DIR:-target}")/test-cache cargo test --release --locked --lib

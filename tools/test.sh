@@ -4,9 +4,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# Each test and example is linked on its own, which would take minutes with link-time optimisation.
-export CARGO_PROFILE_RELEASE_LTO=false CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
-
 python3 tools/environment.py >/dev/null &
 installing=$!
 cargo build --release --locked --all-targets

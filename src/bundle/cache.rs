@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::Bundle;
 use super::files::{self, PARTIAL};
+use crate::Progress;
 
 pub const LOCK: &str = ".lock";
 /// The folder of bundles in the cache.
@@ -41,10 +42,68 @@ pub fn bundle_folder(name: &str, identity: &[&[u8]]) -> Result<PathBuf> {
     Ok(folder()?.join(BUNDLES).join(format!("{label}-{}", key(identity))))
 }
 
-/// The bundle in `folder`, which one process makes if it is not there.
-pub fn bundle(folder: &Path, make: impl FnOnce() -> Result<Bundle>) -> Result<Bundle> {
-    let _lock = (!folder.exists()).then(|| lock(files::parent(folder))).transpose()?;
-    if folder.exists() { Bundle::open(folder) } else { make() }
+/// The bundle in `folder`, which one process makes if it is not there or cannot be opened.
+pub fn bundle(folder: &Path, progress: &Progress, make: impl FnOnce() -> Result<Bundle>) -> Result<Bundle> {
+    if let Ok(bundle) = Bundle::open(folder) {
+        return Ok(bundle.into_cached());
+    }
+    let _lock = lock(files::parent(folder))?;
+    // Another process may have made it while this one waited.
+    match folder.exists().then(|| Bundle::open(folder)) {
+        Some(Ok(bundle)) => return Ok(bundle.into_cached()),
+        Some(Err(error)) if is_refusal(&error) => return Err(error),
+        Some(Err(_)) => discard(folder, progress)?,
+        None => {}
+    }
+    make().map(Bundle::into_cached)
+}
+
+/// Whether the system would not read a file, which says nothing about what it holds.
+fn is_refusal(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() != std::io::ErrorKind::NotFound)
+}
+
+/// The context of an error in reading a file of the cached bundle in `folder`.
+#[derive(Debug)]
+pub struct Damaged {
+    pub folder: PathBuf,
+    pub message: String,
+}
+
+impl std::fmt::Display for Damaged {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+/// Runs `work`, and again after deleting each cached bundle that it finds [`Damaged`]. Weights are checked only
+/// when they are read, and a bundle with an adapter and another autoencoder is the last of a chain of three.
+pub fn repairing<T>(progress: &Progress, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+    const MOST_REPAIRS: usize = 3;
+    for _ in 0..MOST_REPAIRS {
+        let error = match work() {
+            Ok(result) => return Ok(result),
+            Err(error) => error,
+        };
+        let Some(Damaged { folder, .. }) = error.downcast_ref().filter(|_| !is_refusal(&error)) else {
+            return Err(error);
+        };
+        let _lock = lock(files::parent(folder))?;
+        discard(folder, progress)?;
+    }
+    work()
+}
+
+/// Takes a bundle away in one step. The lock of the folder above it must be held.
+fn discard(folder: &Path, progress: &Progress) -> Result<()> {
+    progress.note(&format!("{} is damaged, so it is made again", folder.display()));
+    let aside = folder.with_file_name(format!("{PARTIAL}damaged"));
+    if !folder.exists() {
+        return Ok(());
+    }
+    std::fs::rename(folder, &aside)
+        .and_then(|()| std::fs::remove_dir_all(&aside))
+        .with_context(|| files::cannot_write(folder))
 }
 
 /// Makes `folder` and waits to be its only writer until the result is dropped.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use memmap2::Mmap;
@@ -10,6 +10,7 @@ use prost::Message;
 use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 use tract_onnx::pb::ModelProto;
 
+use super::cache::Damaged;
 use super::{Weights, files, onnx};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumMessage, IntoStaticStr, VariantArray)]
@@ -39,25 +40,45 @@ pub struct Component {
     pub hash: String,
     /// The graph and the weights as they were when the manifest was read. A packed bundle runs without the weights.
     opened: Arc<[(String, Option<File>); 2]>,
+    /// Set once the weights are known to have the hash.
+    verified: Arc<OnceLock<()>>,
+    /// Whether it was made for the cache, and so can be made again.
+    pub(super) is_cached: bool,
 }
 
 impl Component {
     pub(super) fn open(folder: &Path, role: Role, hash: &str) -> Self {
         let opened =
             [role.graph_file(), role.weights_file()].map(|name| (name.clone(), File::open(folder.join(name)).ok()));
-        Self { folder: folder.into(), role, hash: hash.into(), opened: opened.into() }
+        Self {
+            folder: folder.into(),
+            role,
+            hash: hash.into(),
+            opened: opened.into(),
+            verified: Arc::default(),
+            is_cached: false,
+        }
     }
 
     pub(super) fn opened(&self, name: &str) -> Option<&File> {
         self.opened.iter().find(|(own, _)| own == name)?.1.as_ref()
     }
 
-    fn map(&self, name: &str) -> Result<Mmap> {
+    pub(super) fn map(&self, name: &str) -> Result<Mmap> {
         let path = self.folder.join(name);
         // Trying again gives the system's own reason.
-        self.opened(name)
-            .map_or_else(|| files::map(&path), |file| files::map_open(file, &path))
-            .with_context(|| self.damaged(name))
+        let mapping = self.opened(name).map_or_else(|| files::map(&path), |file| files::map_open(file, &path));
+        mapping.map_err(|error| self.blame(name, error))
+    }
+
+    /// Says of an error that one of its files is at fault, in the form that has a cached bundle made again.
+    fn blame(&self, file: &str, error: anyhow::Error) -> anyhow::Error {
+        let message = self.damaged(file);
+        if self.is_cached {
+            error.context(Damaged { folder: self.folder.clone(), message })
+        } else {
+            error.context(message)
+        }
     }
 
     /// Fails if training has replaced the files, for a runtime that has opened them by their names.
@@ -76,10 +97,7 @@ impl Component {
 
     /// What to say when one of its files cannot be used.
     pub fn damaged(&self, file: &str) -> String {
-        format!(
-            "{} is missing or damaged; copy or export the bundle again, or delete it if it is in the cache",
-            self.folder.join(file).display()
-        )
+        format!("{} is missing or damaged; copy or export the bundle again", self.folder.join(file).display())
     }
 
     pub fn graph_path(&self) -> PathBuf {
@@ -97,17 +115,14 @@ impl Component {
         model.with_context(|| self.damaged(&self.role.graph_file()))
     }
 
+    /// The weights, checked against the manifest's hash on the first call.
     pub fn weights(&self) -> Result<Weights> {
-        let (file, graph) = (self.role.weights_file(), self.graph()?.graph.unwrap_or_default());
-        Weights::new(self.map(&file)?, &file, &graph.initializer).with_context(|| self.damaged(&file))
-    }
-
-    /// The weights, checked against the manifest's hash. Anything derived from them is cached under
-    /// that hash, so it is derived from these.
-    pub fn verified_weights(&self) -> Result<Weights> {
-        let weights = self.weights()?;
-        let is_intact =
-            (weights.hash() == self.hash).then_some(weights).context("the weights differ from the manifest's hash");
-        is_intact.with_context(|| self.damaged(&self.role.weights_file()))
+        let file = self.role.weights_file();
+        let graph = self.graph()?.graph.unwrap_or_default();
+        let weights = Weights::new(self.map(&file)?, &file, &graph.initializer).and_then(|weights| {
+            let is_intact = self.verified.get().is_some() || weights.hash() == self.hash;
+            is_intact.then_some(weights).context("the weights differ from the manifest's hash")
+        });
+        weights.inspect(|_| _ = self.verified.set(())).map_err(|error| self.blame(&file, error))
     }
 }

@@ -55,9 +55,13 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text.into())
 }
 
-/// Reads a JSON object. It is parsed as JSON5 because Python writes `-Infinity`, which becomes null.
+/// A JSON object. It is parsed as JSON5 because Python writes `-Infinity` and `NaN`, which become null.
+pub fn parse_json(text: &str) -> Result<Map<String, Value>> {
+    Ok(json5::from_str(text)?)
+}
+
 pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
-    json5::from_str(&read_text(path)?)
+    parse_json(&read_text(path)?)
         .with_context(|| format!("{} is not a JSON object; correct it or fetch it again", path.display()))
 }
 

@@ -1,11 +1,13 @@
 //! `fewstep.json`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::onnx::Signature;
+use super::{Assumption, checksum};
 use super::{CONTEXT, IMAGE, LATENT, PREDICTION, Role, SAMPLE, TIMESTEP, TOKENS, Written, files, head_output};
 use crate::process::{Schedule, ScheduleConfig};
 use crate::sampler::{Sampler, Variance};
@@ -42,9 +44,36 @@ pub struct Manifest {
     /// Its text encoder, if it takes a prompt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub text: Option<Text>,
-    /// How a model that takes a prompt is meant to be sampled.
+    /// How a model that takes a prompt, or a distilled one, is meant to be sampled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Defaults>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) assumed: Vec<Assumption>,
+}
+
+/// The whole of `fewstep.json` but its checksum.
+#[derive(Serialize)]
+pub(super) struct StoredManifest {
+    #[serde(flatten)]
+    pub manifest: Manifest,
+    /// The BLAKE3 of each graph, and of the tokenizer and the config. Earlier releases wrote none.
+    pub files: BTreeMap<String, String>,
+}
+
+impl StoredManifest {
+    pub fn read(path: &Path) -> Result<Self> {
+        let fields = files::read_versioned(path, FORMAT_VERSION)?;
+        let checked = || -> Result<Self> {
+            checksum::verify(&fields)?;
+            let hashes = fields.get("files").and_then(|hashes| hashes.as_object()).cloned().unwrap_or_default();
+            let manifest: Manifest = files::parse(fields)?;
+            manifest.check()?;
+            Ok(Self { manifest, files: files::parse(hashes)? })
+        };
+        checked().with_context(|| {
+            format!("{} is not a valid manifest; correct it, or copy or export the model again", path.display())
+        })
+    }
 }
 
 /// What a bundle says about its autoencoder.
@@ -100,6 +129,13 @@ impl Default for Defaults {
     }
 }
 
+impl Defaults {
+    /// For a model that was distilled for this sampler, with its guidance built in.
+    pub(crate) fn distilled(sampler: Sampler) -> Self {
+        Self { steps: 4, sampler, cfg_scale: 1.0 }
+    }
+}
+
 impl Manifest {
     pub(crate) fn new(
         name: &str,
@@ -120,6 +156,7 @@ impl Manifest {
             latent: None,
             text: None,
             defaults: None,
+            assumed: Vec::new(),
         }
     }
 
@@ -141,6 +178,11 @@ impl Manifest {
             (Role::Text, text.map(|text| &text.hash)),
         ];
         hashes.into_iter().filter_map(|(role, hash)| Some((role, hash?.as_str())))
+    }
+
+    /// The bundle's files that have a hash of their own in the manifest.
+    pub(super) fn hashed_files(&self) -> impl Iterator<Item = String> {
+        self.hashes().map(|(role, _)| role.graph_file()).chain([super::CONFIG, super::TOKENIZER].map(String::from))
     }
 
     /// Notes that its denoiser or its text encoder has been written anew.
@@ -187,18 +229,6 @@ impl Manifest {
             inputs: [(SAMPLE.into(), shape.into()), (TIMESTEP.into(), Vec::new())].into_iter().chain(context).collect(),
             outputs: outputs.map(|name| (name, shape.into())).collect(),
         }
-    }
-
-    pub(super) fn read(path: &Path) -> Result<Self> {
-        let fields = files::read_versioned(path, FORMAT_VERSION)?;
-        let checked = || -> Result<Self> {
-            let manifest: Self = files::parse(fields)?;
-            manifest.check()?;
-            Ok(manifest)
-        };
-        checked().with_context(|| {
-            format!("{} is not a valid manifest; correct it or export the model again", path.display())
-        })
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -4,10 +4,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use super::{Bundle, cache, files};
+use super::{Bundle, cache, checksum, files};
 use crate::process::ScheduleConfig;
 
 /// The folder of tables, in a bundle and in the cache.
@@ -38,11 +38,19 @@ pub fn variance_name(cfg_scale: Option<f64>) -> String {
 }
 
 /// All that a table's numbers depend on.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Subject {
     weights_hash: String,
     sample_shape: [usize; 3],
     schedule: ScheduleConfig,
+}
+
+impl Subject {
+    fn matches(&self, other: &Self) -> bool {
+        self.weights_hash == other.weights_hash
+            && self.sample_shape == other.sample_shape
+            && self.schedule.process() == other.schedule.process()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,29 +86,64 @@ impl Tables {
         format!("{}-", &self.subject.weights_hash[..16])
     }
 
-    fn file_name(&self, name: &str) -> Result<String> {
+    /// The start of the names of the tables for these weights at this size. A key of the schedule follows.
+    fn sized_prefix(&self) -> String {
         let [_, height, width] = self.subject.sample_shape;
+        format!("{}{width}x{height}-", self.prefix())
+    }
+
+    fn file_name(&self, name: &str) -> Result<String> {
         let schedule = cache::key(&[&serde_json::to_vec(&self.subject.schedule)?]);
-        Ok(format!("{}{width}x{height}-{}-{name}.json", self.prefix(), &schedule[..6]))
+        Ok(format!("{}{}-{name}.json", self.sized_prefix(), &schedule[..6]))
+    }
+
+    /// The name of the table in a file, if that is for these weights at this size.
+    fn name_of<'a>(&self, path: &'a Path) -> Option<&'a str> {
+        let (_, name) = path.file_name()?.to_str()?.strip_prefix(&self.sized_prefix())?.split_once('-')?;
+        name.strip_suffix(".json")
+    }
+
+    /// The user's own table of this name, as `check` takes it. Its file's key need not be this schedule's, since
+    /// that also covers conventions which no table depends on.
+    fn find_own<T: DeserializeOwned, U>(&self, name: &str, check: impl Fn(T) -> Result<U>) -> Result<Option<U>> {
+        let newest = self.file_name(name)?;
+        let mut paths: Vec<PathBuf> =
+            self.files().into_iter().filter(|path| self.name_of(path) == Some(name)).collect();
+        paths.sort_by_key(|path| path.ends_with(&newest));
+        for path in paths.iter().rev() {
+            let fields = files::read_versioned(path, FORMAT_VERSION)?;
+            let intact = checksum::verify(&fields);
+            let table = files::parse(fields).and_then(|stored: Stored<T>| {
+                let table = self.subject.matches(&stored.subject).then(|| check(stored.table)).transpose()?;
+                intact.map(|()| table)
+            });
+            let invalid =
+                || format!("{} is not a valid table; delete it, and run `fewstep tune` again", path.display());
+            if let Some(table) = table.with_context(invalid)? {
+                return Ok(Some(table));
+            }
+        }
+        Ok(None)
     }
 
     /// The table of this name, as `check` takes it: the user's own, or else the one that is shipped.
     pub fn find<T: DeserializeOwned, U>(&self, name: &str, check: impl Fn(T) -> Result<U>) -> Result<Option<U>> {
-        let file_name = self.file_name(name)?;
-        for path in self.folders.iter().map(|folder| folder.join(&file_name)).filter(|path| path.exists()) {
-            let fields = files::read_versioned(&path, FORMAT_VERSION)?;
-            let table = files::parse(fields).and_then(|stored: Stored<T>| {
-                (stored.subject == self.subject).then(|| check(stored.table)).transpose()
-            });
-            if let Some(table) = table.with_context(|| {
-                format!("{} is not a valid table; delete it, and run `fewstep tune` again", path.display())
-            })? {
-                return Ok(Some(table));
-            }
+        if let Some(table) = self.find_own(name, &check)? {
+            return Ok(Some(table));
         }
         let Some((_, text)) = SHIPPED.iter().find(|(shipped, _)| *shipped == name) else { return Ok(None) };
         let stored: Stored<T> = serde_json::from_str(text)?;
-        (stored.subject == self.subject).then(|| check(stored.table)).transpose()
+        self.subject.matches(&stored.subject).then(|| check(stored.table)).transpose()
+    }
+
+    /// Of the step counts that the user has tuned a solver for, the nearest to `usual`, and of two the higher.
+    pub fn tuned_steps(&self, usual: usize, cfg_scale: Option<f64>) -> Result<Option<usize>> {
+        let stem = guided("solver-", cfg_scale);
+        let count = |path: &PathBuf| self.name_of(path)?.strip_prefix(&stem)?.parse::<usize>().ok();
+        let mut counts: Vec<usize> = self.files().iter().filter_map(count).collect();
+        counts.sort_by_key(|&steps| (steps.abs_diff(usual), std::cmp::Reverse(steps)));
+        let valid = |steps| self.find_own(&solver_name(steps, cfg_scale), |_: IgnoredAny| Ok(steps)).transpose();
+        counts.into_iter().find_map(valid).transpose()
     }
 
     /// The folder for new tables, once it is known to be writable.
@@ -114,8 +157,8 @@ impl Tables {
 
     pub fn store(&self, name: &str, table: &impl Serialize) -> Result<PathBuf> {
         let path = self.writable_folder()?.join(self.file_name(name)?);
-        let text =
-            serde_json::to_string(&Stored { format_version: FORMAT_VERSION, subject: self.subject.clone(), table })?;
+        let stored = Stored { format_version: FORMAT_VERSION, subject: self.subject.clone(), table };
+        let text = serde_json::to_string(&checksum::seal(stored)?)?;
         files::write_whole(&path, |file| Ok(writeln!(file, "{text}")?)).map(|()| path)
     }
 

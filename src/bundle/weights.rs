@@ -65,7 +65,7 @@ impl Weights {
 
 /// Covers names and values but not order or shape, so it outlives changes to the exporter.
 #[derive(Default)]
-pub(super) struct WeightsHash(BTreeMap<String, blake3::Hash>);
+pub struct WeightsHash(BTreeMap<String, blake3::Hash>);
 
 impl WeightsHash {
     pub fn add(&mut self, name: &str, values: &[f32]) {

@@ -1,6 +1,7 @@
 //! Writes a bundle one tensor at a time. It takes its name only when it is whole.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
@@ -9,8 +10,9 @@ use anyhow::{Context, Result, bail};
 use prost::Message;
 use tract_onnx::pb::{ModelProto, TensorProto};
 
+use super::manifest::StoredManifest;
 use super::weights::WeightsHash;
-use super::{Bundle, CONFIG, MANIFEST, Manifest, Role, TOKENIZER, Weights, files, onnx, update};
+use super::{Bundle, CONFIG, MANIFEST, Manifest, Role, TOKENIZER, Weights, checksum, files, onnx, update};
 
 /// Each tensor starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -90,6 +92,9 @@ impl BundleWriter {
 
     /// Likewise for a bundle in the cache, which takes no room for them where the disk has links.
     pub fn link_rest(&self, from: &Bundle, manifest: &Manifest) -> Result<()> {
+        // A link would pass damage on to the new bundle, where making that again would not mend it.
+        let mut linked = from.networks().filter(|network| !self.folder().join(network.role.weights_file()).exists());
+        linked.try_for_each(|network| network.weights().map(drop))?;
         self.rest(from, manifest).try_for_each(|name| {
             let file = from.folder().join(&name);
             file.canonicalize()
@@ -109,9 +114,21 @@ impl BundleWriter {
     pub fn describe(&self, mut manifest: Manifest) -> Result<Bundle> {
         manifest.format_version = manifest.oldest_format();
         manifest.check()?;
-        let text = serde_json::to_string_pretty(&manifest)?;
+        let stored = StoredManifest { files: self.file_hashes(&manifest)?, manifest };
+        let text = serde_json::to_string_pretty(&checksum::seal(&stored)?)?;
         files::write_whole(&self.folder().join(MANIFEST), |file| Ok(writeln!(file, "{text}")?))?;
-        Ok(Bundle::described(self.folder(), manifest))
+        Ok(Bundle::described(self.folder(), stored))
+    }
+
+    /// The hashes of the files that are here. Those that an update leaves in place keep theirs.
+    fn file_hashes(&self, manifest: &Manifest) -> Result<BTreeMap<String, String>> {
+        let replaced = self.destination.join(MANIFEST);
+        let mut hashes = StoredManifest::read(&replaced).map(|stored| stored.files).unwrap_or_default();
+        for name in manifest.hashed_files().filter(|name| self.folder().join(name).exists()) {
+            let hash = blake3::hash(&files::map(&self.folder().join(&name))?);
+            hashes.insert(name, hash.to_hex().to_string());
+        }
+        Ok(hashes)
     }
 
     /// Gives the described bundle its name. Only an empty folder is replaced.

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::Results;
 use crate::backend::{cpu, ort};
-use crate::bundle::Bundle;
+use crate::bundle::{Bundle, cache};
 use crate::export::{Source, diffusers};
 use crate::{InstructionSet, Precision, Progress, ScheduleOptions};
 
@@ -42,8 +42,13 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
     if arguments.diffusers {
-        let bundle = Source::find(&arguments.model)?.bundle(progress)?;
-        diffusers::write(&bundle, &arguments.schedule.apply(&bundle.manifest().schedule)?, &arguments.output)?;
+        cache::repairing(progress, || {
+            let bundle = Source::find(&arguments.model)?.bundle(progress)?;
+            let mut manifest = bundle.manifest().clone();
+            arguments.schedule.apply(&mut manifest)?;
+            manifest.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
+            diffusers::write(&bundle, &manifest.schedule, &arguments.output)
+        })?;
         return out.path(&arguments.output);
     }
     let sets =
@@ -60,6 +65,7 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
         }
         Ok(())
     };
-    let bundle = Source::find(&arguments.model)?.export(&arguments.output, &arguments.schedule, progress, pack)?;
+    let bundle =
+        Source::find(&arguments.model)?.export(&arguments.output, Some(&arguments.schedule), progress, pack)?;
     out.path(bundle.folder())
 }

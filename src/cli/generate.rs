@@ -9,11 +9,13 @@ use serde_json::json;
 
 use super::animation::Animation;
 use super::output::{Destination, Format};
-use super::provenance::{Command, Provenance};
+use super::parameters::Parameters;
+use super::provenance::{self, Command, MODEL_OPTIONS, Provenance};
 use super::sheet::Sheet;
 use super::{ModelArguments, Results};
 use crate::error::require;
-use crate::pipeline::{Hooks, Pipeline, Preview, Recipe, photo, picture};
+use crate::pipeline::photo::{Decoding, Photo};
+use crate::pipeline::{Hooks, Pipeline, Preview, Recipe, picture};
 use crate::{Precision, Progress, Request, Sampler, ScheduleOptions, Spacing, Variance};
 
 /// With no output named, a model whose images are this small shows a grid of them, enlarged.
@@ -40,16 +42,16 @@ pub struct Arguments {
     /// The first image's seed; each further image adds one
     #[arg(short, long, default_value_t = Request::default().seed)]
     seed: u64,
-    /// Network evaluations for each image [default: 10 with a fitted solver, otherwise 20]
+    /// Network evaluations for each image [default: your tuned solver's, the model's own, 10 with a shipped solver, or 20]
     #[arg(long, value_name = "N")]
-    steps: Option<usize>,
+    pub(super) steps: Option<usize>,
     /// The way from noise to image
     #[arg(long, value_name = "NAME", default_value_t)]
-    sampler: Sampler,
+    pub(super) sampler: Sampler,
     /// How the steps are spread over the noise levels [default: the sampler's own]
     #[arg(long, value_name = "NAME")]
     spacing: Option<Spacing>,
-    /// The noise that ddim (default 0) or sde (default 1) adds
+    /// The noise that ddim and tcd (default 0), or euler-a and sde (default 1), add
     #[arg(long, value_name = "F", allow_negative_numbers = true)]
     eta: Option<f64>,
     /// The polynomial's degree in deis, deis-rho-ab and ipndm, from 0 to 3 [default: 3]
@@ -66,7 +68,7 @@ pub struct Arguments {
     negative_prompt: Option<String>,
     /// How closely to follow the prompt; up to 1 there is no guidance, at half the cost [default: the model's own]
     #[arg(long, value_name = "F", allow_negative_numbers = true)]
-    cfg_scale: Option<f64>,
+    pub(super) cfg_scale: Option<f64>,
     /// A picture to start from; it is scaled and cropped to the model's size
     #[arg(short, long, value_name = "IMAGE")]
     init_image: Option<PathBuf>,
@@ -83,9 +85,9 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     animation: Option<PathBuf>,
     #[command(flatten)]
-    model: ModelArguments,
+    pub(super) model: ModelArguments,
     #[command(flatten)]
-    schedule: ScheduleOptions,
+    pub(super) schedule: ScheduleOptions,
 }
 
 impl Arguments {
@@ -111,16 +113,23 @@ impl Arguments {
 
     /// The options, with every choice made, that do not differ from one file to the next.
     fn command(&self, model: &Pipeline, request: &Request, recipe: &Recipe, precision: Precision) -> Result<Command> {
-        let (mut command, choices, [_, height, width]) = (Command::default(), recipe.choices, model.shape());
-        let (ModelArguments { lora, vae, device, .. }, schedule) = (&self.model, &self.schedule);
-        let manifest = serde_json::to_vec(model.manifest())?;
-        for (option, path) in [("model", Some(&self.model.model)), ("vae", vae.as_ref()), ("lora", lora.as_ref())] {
-            command.add_path(option, path.map(PathBuf::as_path), &manifest)?;
+        let mut command = Command {
+            options: Vec::new(),
+            version: Some(provenance::VERSION.into()),
+            bundle_key: Some(model.bundle().key()?),
+            solver_key: recipe.solver_key.clone(),
+        };
+        let ModelArguments { lora, vae, device, .. } = &self.model;
+        let choices = recipe.choices;
+        let schedule = &self.schedule;
+        let [_, height, width] = model.shape();
+        for (option, path) in MODEL_OPTIONS.into_iter().zip([Some(&self.model.model), vae.as_ref(), lora.as_ref()]) {
+            command.add_path(option, path.map(PathBuf::as_path), Some(model.manifest()))?;
         }
         for (option, path) in
             [("init-image", &self.init_image), ("mask", &self.mask), ("scheduler-config", &schedule.scheduler_config)]
         {
-            command.add_path(option, path.as_deref(), &[])?;
+            command.add_path(option, path.as_deref(), None)?;
         }
         macro_rules! add {
             ($($option:literal: $value:expr),*) => { $(command.add($option, $value);)* };
@@ -177,12 +186,8 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
             [("batch-count", each_file), ("enlarge", enlargement)]
                 .into_iter()
                 .for_each(|(option, value)| command.add(option, Some(value)));
-            Sheet::grid(
-                each_file,
-                shape,
-                enlargement,
-                Provenance::new(command, &model, (&request, &recipe), precision)?,
-            )
+            let parameters = Parameters::new(&model, &request, &recipe, precision)?;
+            Sheet::grid(each_file, shape, enlargement, Provenance { command, parameters })
         }
     };
     let (start, is_animated, mut finished) = (Instant::now(), animation.is_some(), Vec::new());
@@ -191,7 +196,9 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
         ControlFlow::Continue(())
     };
     let hooks = Hooks { watcher: if is_animated { Some(&mut watcher) } else { None }, stand_in: None };
+    let range = model.range_check().filter(|_| format == Format::Png || is_animated);
     model.follow(&recipe, &request, hooks, |number, image| {
+        range.iter().try_for_each(|range| range.check(image))?;
         finished.extend(is_animated.then(|| image.to_owned()));
         let Some(first) = sheet.place(number, image) else { return Ok(()) };
         let seed = request.seed.wrapping_add(first as u64);
@@ -214,7 +221,8 @@ fn summary(count: usize, recipe: &Recipe, time: Duration) -> String {
         None => "the fitted solver".into(),
     };
     let (images, steps) = (counted(count, "image"), counted(recipe.plan.levels.len(), "step"));
-    format!("made {images} in {:.2} s, with {steps} of {method}", time.as_secs_f64())
+    let guidance = recipe.cfg_scale.map_or(String::new(), |scale| format!(" at --cfg-scale {scale}"));
+    format!("made {images} in {:.2} s, with {steps} of {method}{guidance}", time.as_secs_f64())
 }
 
 /// Gives the request the picture to start from, and its mask.
@@ -225,29 +233,29 @@ fn read_start(
     shape: [usize; 3],
     progress: &Progress,
 ) -> Result<()> {
-    let picture = photo::open(path)?;
-    let size = |picture: &image::DynamicImage| format!("{}x{}", picture.width(), picture.height());
+    let [_, height, width] = shape;
+    let size = |photo: &Photo| photo.size().map(|side| side.to_string()).join("x");
+    let photo = Photo::open(path, Decoding::AsSeen)?;
+    let own_size = size(&photo);
+    request.image = Some(photo.to_image(shape)?);
+    // Only one large picture is held at a time.
+    drop(photo);
     if let Some(mask_path) = mask {
-        let mask = photo::open(mask_path)?;
+        let mask = Photo::open(mask_path, Decoding::AsSeen)?;
         require!(
-            size(&mask) == size(&picture),
-            "--mask is {}, but --init-image is {}; make them the same size",
-            size(&mask),
-            size(&picture)
+            size(&mask) == own_size,
+            "--mask is {}, but --init-image is {own_size}; make them the same size",
+            size(&mask)
         );
-        request.mask = Some(
-            photo::to_mask(&mask, [shape[1], shape[2]])
-                .with_context(|| format!("cannot use --mask {}", mask_path.display()))?,
-        );
+        let repainted = mask.to_mask([height, width]);
+        request.mask = Some(repainted.with_context(|| format!("cannot use --mask {}", mask_path.display()))?);
     }
-    let wanted = format!("{}x{}", shape[2], shape[1]);
-    if size(&picture) != wanted {
+    let wanted = format!("{width}x{height}");
+    if own_size != wanted {
         progress.note(&format!(
-            "{} is {}, so it is scaled and cropped to {wanted}; --width and --height change that",
-            path.display(),
-            size(&picture)
+            "{} is {own_size}, so it is scaled and cropped to {wanted}; --width and --height change that",
+            path.display()
         ));
     }
-    request.image = Some(photo::to_image(&picture, shape)?);
     Ok(())
 }

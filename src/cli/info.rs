@@ -1,4 +1,4 @@
-//! `fewstep info`. It downloads and exports nothing.
+//! `fewstep info`. It downloads nothing.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 use strum::VariantArray;
 
-use super::{Results, provenance, terminal};
+use super::{Results, remake, terminal};
 use crate::backend::ort;
 use crate::bundle::{Bundle, PACKED, cache, tables};
 use crate::export::Source;
@@ -77,7 +77,7 @@ impl Folder {
 
 pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
     if let Some(picture) = &arguments.picture {
-        let words = provenance::command(picture, progress)?;
+        let words = remake::command(picture, progress)?;
         // A prompt may have several lines.
         let lines: Vec<String> = shlex::try_join(words.iter().map(String::as_str))?
             .split('\n')
@@ -105,7 +105,7 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
         .into_iter()
         .flat_map(|folder| [cache::BUNDLES, PACKED, cache::TRAJECTORIES, tables::TABLES].map(|part| folder.join(part)));
     #[cfg(feature = "download")]
-    let caches = caches.chain([hf_hub::resolve_cache_dir()]);
+    let caches = caches.chain(crate::bundle::hub::cache_folder());
     let report = Report {
         model: arguments.model.display().to_string(),
         bundle: bundle.as_ref().map(|bundle| Folder::measure(bundle.folder())),
@@ -126,12 +126,10 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
 
 fn fitted_steps(bundle: &Bundle) -> Result<Vec<usize>> {
     let tables = tables::Tables::new(bundle, bundle.manifest().sample_shape, &bundle.manifest().schedule);
-    let found = (1..=tune::MOST_STEPS).map(|steps| {
-        tables.find(
-            &tables::solver_name(steps, bundle.manifest().defaults.as_ref().map(|defaults| defaults.cfg_scale)),
-            |_: IgnoredAny| Ok(steps),
-        )
-    });
+    let guided = bundle.manifest().defaults.as_ref().filter(|_| bundle.manifest().text.is_some());
+    let cfg_scale = guided.map(|defaults| defaults.cfg_scale);
+    let found = (1..=tune::MOST_STEPS)
+        .map(|steps| tables.find(&tables::solver_name(steps, cfg_scale), |_: IgnoredAny| Ok(steps)));
     found.filter_map(Result::transpose).collect()
 }
 
@@ -176,6 +174,7 @@ impl Report {
                     schedule.num_train_timesteps, schedule.prediction_type
                 ),
             ));
+            rows.extend(manifest.assumed.iter().map(|assumption| ("assumed", assumption.note())));
         }
         if !self.fitted_steps.is_empty() {
             let counts: Vec<String> = self.fitted_steps.iter().map(usize::to_string).collect();

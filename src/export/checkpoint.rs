@@ -8,11 +8,13 @@ use super::autoencoder::AutoencoderConfig;
 use super::clip::ClipConfig;
 use super::config::{self, Parts};
 use super::import;
+use super::scheduler::{self, PipelineClasses, Scheduler};
 use super::tokenizer::TokenizerFiles;
 use super::unet_config::UNetConfig;
 use crate::Progress;
 
 const DIFFUSERS: &str = "diffusion_pytorch_model";
+const ADDED_TOKENS: &str = "tokenizer/added_tokens.json";
 
 /// One network's files. The weights are safetensors, or an ONNX graph.
 pub struct Files {
@@ -23,6 +25,9 @@ pub struct Files {
 pub struct Checkpoint {
     pub unet: Files,
     pub schedule: Option<PathBuf>,
+    pub classes: PipelineClasses,
+    /// `model_index.json`.
+    index: Option<PathBuf>,
     pub autoencoder: Option<Files>,
     /// optimum keeps the encoder in a graph of its own.
     pub encoder: Option<PathBuf>,
@@ -68,16 +73,25 @@ impl Place<'_> {
             Some(whole) => vec![whole],
             None => vec![self.require("tokenizer/vocab.json")?, self.require("tokenizer/merges.txt")?],
         };
-        let settings = ["special_tokens_map", "tokenizer_config"]
-            .map(|file| (self.find)(&format!("tokenizer/{file}.json")).transpose());
-        Ok(TokenizerFiles { vocabulary, settings: settings.into_iter().flatten().collect::<Result<_>>()? })
+        Ok(TokenizerFiles {
+            vocabulary,
+            config: (self.find)("tokenizer/tokenizer_config.json")?,
+            special_tokens: (self.find)("tokenizer/special_tokens_map.json")?,
+            added_tokens: (self.find)(ADDED_TOKENS)?,
+        })
+    }
+
+    fn autoencoder(&self) -> Result<Files> {
+        let config = self.require("config.json")?;
+        AutoencoderConfig::read(&config)?;
+        Ok(Files { config, weights: self.weights("", DIFFUSERS, true)? })
     }
 
     /// Checks every small file before it asks for any weights, so a refusal costs no large download.
     fn checkpoint(&self) -> Result<Checkpoint> {
         let name = self.name;
-        let parts =
-            (self.find)("model_index.json")?.map_or(Ok(Parts::default()), |index| config::read_pipeline(&index))?;
+        let index = (self.find)("model_index.json")?;
+        let parts = index.as_deref().map_or(Ok(Parts::default()), config::read_pipeline)?;
         let (folder, unet) = match (self.find)("unet/config.json")? {
             Some(config) => ("unet/", Some(config)),
             None => ("", (self.find)("config.json")?),
@@ -93,7 +107,7 @@ impl Place<'_> {
             "{name} must have both a UNet2DConditionModel and a text_encoder, or neither; pass the folder of the whole pipeline"
         );
         let schedule = self.first_of(&["scheduler/scheduler_config.json", "scheduler_config.json"])?;
-        schedule.as_deref().map(config::read_schedule).transpose()?;
+        schedule.as_deref().map(|path| scheduler::read(path, &parts.classes)).transpose()?;
         let autoencoder = parts.autoencoder.map(|part| -> Result<_> {
             let config = self.first_of(&[part, "vae_decoder"].map(|part| format!("{part}/config.json")))?;
             let config = config.map_or_else(|| self.require(&format!("{part}/config.json")), Ok)?;
@@ -116,7 +130,7 @@ impl Place<'_> {
             self.weights("text_encoder/", "model", true).map(|weights| (Files { config, weights }, tokenizer))
         });
         let encoder = if autoencoder.as_ref().is_some_and(Files::is_onnx) { self.graph("vae_encoder/")? } else { None };
-        Ok(Checkpoint { unet, schedule, autoencoder, encoder, text: text.transpose()? })
+        Ok(Checkpoint { unet, schedule, classes: parts.classes, index, autoencoder, encoder, text: text.transpose()? })
     }
 }
 
@@ -125,23 +139,50 @@ fn in_folder<T>(folder: &Path, locate: impl Fn(&Place) -> Result<T>) -> Result<T
     locate(&Place { name: &folder.display().to_string(), find: &find, is_remote: false })
 }
 
-/// Uses the hub's cache alone if what that has `is_whole`.
+/// How much of what `locate` looks for the hub's cache has.
+enum Cached {
+    Whole,
+    /// The hub may have an optional file that the cache knows nothing of.
+    Usable,
+    Partial,
+}
+
+/// Uses the hub's cache alone if that is whole. `judge` is given whether the cache knows of a file.
 #[cfg(feature = "download")]
 fn on_hub<T>(
     id: &str,
     progress: &Progress,
     locate: impl Fn(&Place) -> Result<T>,
-    is_whole: impl Fn(&T) -> bool,
+    judge: impl Fn(&T, &dyn Fn(&str) -> bool) -> Cached,
 ) -> Result<T> {
-    let repository = crate::bundle::hub::Repository::new(id, progress)?;
-    match locate(&Place { name: id, find: &|file| Ok(repository.cached(file)), is_remote: true }) {
-        Ok(found) if is_whole(&found) => Ok(found),
-        _ => locate(&Place { name: id, find: &|file| repository.download(file), is_remote: true }),
+    use crate::bundle::hub::{Repository, Unreachable};
+    let repository = Repository::new(id, progress)?;
+    let download = || locate(&Place { name: id, find: &|file| repository.download(file), is_remote: true });
+    let cached = locate(&Place { name: id, find: &|file| Ok(repository.cached(file)), is_remote: true });
+    let Some(cached) = cached.ok().filter(|_| repository.is_sound()) else { return download() };
+    match judge(&cached, &|file| repository.knows(file)) {
+        Cached::Whole => Ok(cached),
+        Cached::Usable => {
+            repository.stay_at_cached_commit();
+            // Whichever weights the cache has will serve.
+            let find = |file: &str| match repository.cached(file) {
+                None if file.ends_with(".json") => repository.download(file),
+                found => Ok(found),
+            };
+            let completed = locate(&Place { name: id, find: &find, is_remote: true });
+            completed.or_else(|error| if error.is::<Unreachable>() { Ok(cached) } else { Err(error) })
+        }
+        Cached::Partial => download(),
     }
 }
 
 #[cfg(not(feature = "download"))]
-fn on_hub<T>(id: &str, _: &Progress, _: impl Fn(&Place) -> Result<T>, _: impl Fn(&T) -> bool) -> Result<T> {
+fn on_hub<T>(
+    id: &str,
+    _: &Progress,
+    _: impl Fn(&Place) -> Result<T>,
+    _: impl Fn(&T, &dyn Fn(&str) -> bool) -> Cached,
+) -> Result<T> {
     bail!(
         "{id} is not a file or folder here, and this fewstep was built without the `download` feature; export the model elsewhere and pass its folder to --model"
     )
@@ -154,15 +195,23 @@ impl Files {
 
     /// An autoencoder that stands alone, in a folder or on the hub.
     pub fn of_autoencoder(name: &Path, progress: &Progress) -> Result<Self> {
-        let locate = |place: &Place| {
-            let config = place.require("config.json")?;
-            AutoencoderConfig::read(&config)?;
-            Ok(Self { config, weights: place.weights("", DIFFUSERS, true)? })
-        };
         match name.to_str().filter(|id| !name.exists() && super::source::is_hub_id(id)) {
-            Some(id) => on_hub(id, progress, locate, |_| true),
-            None => in_folder(name, locate),
+            Some(id) => on_hub(id, progress, |place| place.autoencoder(), |_, _| Cached::Whole),
+            None => in_folder(name, |place| place.autoencoder()),
         }
+    }
+
+    /// Whether [`Self::of_autoencoder`] would download nothing.
+    pub fn is_at_hand(name: &Path) -> bool {
+        #[cfg(feature = "download")]
+        if let Some(id) = name.to_str().filter(|id| !name.exists() && super::source::is_hub_id(id))
+            && let Ok(repository) = crate::bundle::hub::Repository::new(id, &Progress::default())
+        {
+            return Place { name: id, find: &|file| Ok(repository.cached(file)), is_remote: true }
+                .autoencoder()
+                .is_ok();
+        }
+        name.exists()
     }
 }
 
@@ -170,9 +219,16 @@ impl Checkpoint {
     pub fn in_folder(folder: &Path) -> Result<Self> {
         let mut checkpoint = in_folder(folder, |place| place.checkpoint())?;
         // Someone who names a pipeline's `unet` folder still means that pipeline's schedule.
-        if checkpoint.schedule.is_none() && folder.join("../model_index.json").is_file() {
-            let is_latent = config::read_pipeline(&folder.join("../model_index.json"))?.autoencoder.is_some();
-            ensure!(!is_latent, "{} needs its pipeline's autoencoder; pass the folder above it", folder.display());
+        let index = folder.join("../model_index.json");
+        if checkpoint.schedule.is_none() && checkpoint.index.is_none() && index.is_file() {
+            let parts = config::read_pipeline(&index)?;
+            ensure!(
+                parts.autoencoder.is_none(),
+                "{} needs its pipeline's autoencoder; pass the folder above it",
+                folder.display()
+            );
+            checkpoint.classes = parts.classes;
+            checkpoint.index = Some(index);
             checkpoint.schedule = Some(folder.join("../scheduler/scheduler_config.json")).filter(|path| path.is_file());
         }
         Ok(checkpoint)
@@ -180,12 +236,23 @@ impl Checkpoint {
 
     pub fn on_hub(id: &str, progress: &Progress) -> Result<Self> {
         // A cut download leaves a part of the model, in which what is optional may only seem to be absent.
-        let is_whole = |found: &Self| {
-            found.schedule.is_some()
-                && !found.unet.is_onnx()
-                && found.text.iter().all(|(_, tokenizer)| !tokenizer.settings.is_empty())
+        let judge = |found: &Self, knows: &dyn Fn(&str) -> bool| {
+            let tokenizer = found.text.as_ref().map(|(_, tokenizer)| tokenizer);
+            let lacks_settings =
+                tokenizer.is_some_and(|files| files.config.is_none() && files.special_tokens.is_none());
+            if found.schedule.is_none() || found.unet.is_onnx() || lacks_settings {
+                Cached::Partial
+            } else if tokenizer.is_some() && !knows(ADDED_TOKENS) {
+                Cached::Usable
+            } else {
+                Cached::Whole
+            }
         };
-        on_hub(id, progress, |place| place.checkpoint(), is_whole)
+        on_hub(id, progress, |place| place.checkpoint(), judge)
+    }
+
+    pub fn scheduler(&self) -> Result<Option<Scheduler>> {
+        self.schedule.as_deref().map(|path| scheduler::read(path, &self.classes)).transpose()
     }
 
     /// Every file that the export reads.
@@ -198,7 +265,8 @@ impl Checkpoint {
             .flat_map(|file| import::data_files(&file).chain([file.clone()]).collect::<Vec<_>>());
         with_data
             .chain(self.schedule)
-            .chain(tokenizer.into_iter().flat_map(|files| [files.vocabulary, files.settings].concat()))
+            .chain(self.index)
+            .chain(tokenizer.into_iter().flat_map(TokenizerFiles::paths))
             .collect()
     }
 }

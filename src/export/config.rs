@@ -2,43 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
 
+use super::scheduler::PipelineClasses;
 use crate::bundle::files;
-use crate::process::{Schedule, ScheduleConfig};
 
-/// Reads a `scheduler_config.json`.
-pub fn read_schedule(path: &Path) -> Result<ScheduleConfig> {
-    const OTHER_PROCESSES: [&str; 6] = ["ScoreSde", "KarrasVe", "CMStochastic", "EDM", "FlowMatch", "CosineDPM"];
-    let fields = set_fields(path, &[])?;
-    let checked = || -> Result<ScheduleConfig> {
-        let class = class_name(&fields).unwrap_or("DDPMScheduler").to_owned();
-        ensure!(
-            !OTHER_PROCESSES.iter().any(|other| class.starts_with(other)),
-            "its _class_name is {class}, and only models trained on a schedule of betas are supported"
-        );
-        ensure!(
-            fields.get("thresholding") != Some(&Value::Bool(true)),
-            "thresholding is not supported; set it to false"
-        );
-        // Schedulers that do not know the option never clip, and diffusers converts them so.
-        let clips_by_default = class.starts_with("DDPM") || class.starts_with("DDIM");
-        let mut fields = fields.clone();
-        fields.entry("clip_sample").or_insert(clips_by_default.into());
-        let config: ScheduleConfig = files::parse(fields)?;
-        Schedule::new(config.clone())?;
-        Ok(config)
-    };
-    checked().with_context(|| format!("cannot use the schedule in {}", path.display()))
-}
-
-/// The parts of a pipeline besides its U-Net and its scheduler.
+/// What a pipeline has besides its U-Net.
 #[derive(Default)]
 pub struct Parts {
     /// The autoencoder's folder.
     pub autoencoder: Option<&'static str>,
     pub has_text: bool,
+    pub classes: PipelineClasses,
 }
 
 /// Reads a `model_index.json`, and refuses a family that is not supported.
@@ -64,6 +40,10 @@ pub fn read_pipeline(index: &Path) -> Result<Parts> {
     Ok(Parts {
         autoencoder: ["vae_decoder", "vae", "vqvae"].into_iter().find(|part| has(part)),
         has_text: has("text_encoder"),
+        classes: PipelineClasses {
+            pipeline: class_name(&fields).map(String::from),
+            scheduler: fields.get("scheduler").and_then(|class| class[1].as_str()).map(String::from),
+        },
     })
 }
 

@@ -11,11 +11,11 @@ use super::clip::{self, ClipConfig};
 use super::tensors::Tensors;
 use super::tokenizer::{self, TokenizerFiles};
 use super::unet_config::UNetConfig;
-use super::{config, import, unet};
+use super::{import, schedule, unet};
 use crate::Progress;
 use crate::bundle::{
-    BundleWriter, CONFIG, CONTEXT, IMAGE, LATENT, Latent, Manifest, PREDICTION, Role, SAMPLE, TIMESTEP, TOKENIZER,
-    TOKENS, Text, Written, files, onnx,
+    Assumption, BundleWriter, CONFIG, CONTEXT, IMAGE, LATENT, Latent, Manifest, PREDICTION, Role, SAMPLE, TIMESTEP,
+    TOKENIZER, TOKENS, Text, Written, files, onnx,
 };
 
 /// Builds a network from those of a file's tensors that it `has`.
@@ -31,7 +31,7 @@ fn build(
 
 pub fn checkpoint(checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Progress) -> Result<Manifest> {
     let (config, weights) = (UNetConfig::read(&checkpoint.unet.config)?, &checkpoint.unet.weights);
-    let schedule = checkpoint.schedule.as_deref().map(config::read_schedule).transpose()?;
+    let scheduler = checkpoint.scheduler()?;
     let latent = checkpoint.autoencoder.as_ref().map(|files| {
         let (latent, channels) = autoencoder(files, checkpoint.encoder.as_deref(), writer, progress)?;
         ensure!(
@@ -51,29 +51,28 @@ pub fn checkpoint(checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Pro
         "the text encoder's hidden_size is not the U-Net's cross_attention_dim; check that the two belong together"
     );
 
+    // The scheduler's config replaces these.
+    let mut assumed = vec![Assumption::Betas, Assumption::Prediction];
+    if latent.is_some() || checkpoint.classes.scheduler.is_some() {
+        assumed.push(Assumption::MissingScheduler);
+    }
     let written = if checkpoint.unet.is_onnx() {
+        let model = import::read(weights)?;
+        assumed.extend(import::rounding(&model));
         let dims = image_dims(config.in_channels, "").to_vec();
         let context = width.map(|width| (CONTEXT, vec![onnx::free("tokens"), onnx::fixed(width)]));
         let inputs: Vec<_> = [(SAMPLE, dims.clone()), (TIMESTEP, Vec::new())].into_iter().chain(context).collect();
-        import::write(
-            (import::read(weights)?, weights),
-            &inputs,
-            (PREDICTION, dims),
-            writer.network(Role::Denoiser)?,
-            progress,
-        )?
+        import::write((model, weights), &inputs, (PREDICTION, dims), writer.network(Role::Denoiser)?, progress)?
     } else {
         writer.copy_file(&checkpoint.unet.config, CONFIG)?;
         build((weights, &|_| true), Role::Denoiser, (writer, progress), |builder| unet::build(builder, &config))?
     };
-    if schedule.is_none() {
-        progress.note(
-            "the model has no scheduler_config.json, so it gets DDPM's schedule; the schedule options change that",
-        );
+    let plain = Manifest::new("", config.sample_shape(), Some(config.size_multiple()), written, Default::default());
+    let mut manifest = Manifest { latent, text, assumed, ..plain };
+    if let Some(scheduler) = scheduler {
+        schedule::adopt(&mut manifest, scheduler);
     }
-    let manifest =
-        Manifest::new("", config.sample_shape(), Some(config.size_multiple()), written, schedule.unwrap_or_default());
-    Ok(Manifest { latent, text, ..manifest })
+    Ok(manifest)
 }
 
 /// Also returns the latents' channels. `encoder` is optimum's graph, if it has one.

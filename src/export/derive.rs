@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::adapter::Adapter;
 use super::builder::Builder;
 use super::checkpoint::Files;
 use super::tensors::Tensors;
 use super::unet_config::UNetConfig;
-use super::{adapter, convert, unet};
+use super::{convert, unet};
 use crate::Progress;
 use crate::bundle::{Bundle, BundleWriter, CONFIG, Manifest, Role, cache, files};
 use crate::process::ScheduleConfig;
@@ -20,9 +21,14 @@ const PRESETS: [(&str, &str); 2] = [
 ];
 
 /// The bundle in the cache that is determined by `identity`. `write` makes it if it is not there.
-fn cached(label: &str, identity: &[&[u8]], write: impl FnOnce(&BundleWriter) -> Result<Manifest>) -> Result<Bundle> {
+fn cached(
+    label: &str,
+    identity: &[&[u8]],
+    progress: &Progress,
+    write: impl FnOnce(&BundleWriter) -> Result<Manifest>,
+) -> Result<Bundle> {
     let folder = cache::bundle_folder(label, &[&[&[super::REVISION][..]], identity].concat())?;
-    cache::bundle(&folder, || {
+    cache::bundle(&folder, progress, || {
         let writer = BundleWriter::new(&folder)?;
         writer.describe(write(&writer)?)?;
         writer.finish()
@@ -33,17 +39,19 @@ fn cached(label: &str, identity: &[&[u8]], write: impl FnOnce(&BundleWriter) -> 
 pub(super) fn derived(
     base: &Bundle,
     change: &[u8],
+    progress: &Progress,
     write: impl FnOnce(&BundleWriter) -> Result<Manifest>,
 ) -> Result<Bundle> {
-    let identity = [&serde_json::to_vec(base.manifest())?[..], &base.denoiser().graph_bytes()?, change];
-    cached(&base.manifest().name, &identity, |writer| {
+    cached(&base.manifest().name, &[base.key()?.as_bytes(), change], progress, |writer| {
         write(writer).and_then(|manifest| writer.link_rest(base, &manifest).map(|()| manifest))
     })
 }
 
-pub fn with_adapter(base: &Bundle, path: &Path) -> Result<Bundle> {
-    let merged =
-        || derived(base, cache::key(&[&files::map(path)?]).as_bytes(), |writer| adapter::apply(base, path, writer));
+pub fn with_adapter(base: &Bundle, path: &Path, progress: &Progress) -> Result<Bundle> {
+    let merged = || {
+        let adapter = Adapter::open(path)?;
+        derived(base, adapter.key()?.as_bytes(), progress, |writer| adapter.apply(base, writer))
+    };
     merged().with_context(|| format!("cannot apply --lora {}", path.display()))
 }
 
@@ -52,16 +60,21 @@ pub fn with_autoencoder(base: &Bundle, name: &Path, progress: &Progress) -> Resu
     let replaced = || {
         let own = base.manifest().latent.as_ref().context("this model works on pixels, so it has no autoencoder")?;
         let files = Files::of_autoencoder(name, progress)?;
-        derived(base, super::source::identity(&[files.config.clone(), files.weights.clone()])?.as_bytes(), |writer| {
-            let (latent, channels) = convert::autoencoder(&files, None, writer, progress)?;
-            let fits = (channels, latent.factor) == (base.manifest().sample_shape[0], own.factor);
-            ensure!(
-                fits,
-                "its latents have {channels} channels at 1/{} of the size, which the model's do not",
-                latent.factor
-            );
-            Ok(Manifest { latent: Some(latent), ..base.manifest().clone() })
-        })
+        derived(
+            base,
+            super::source::identity(&[files.config.clone(), files.weights.clone()])?.as_bytes(),
+            progress,
+            |writer| {
+                let (latent, channels) = convert::autoencoder(&files, None, writer, progress)?;
+                let fits = (channels, latent.factor) == (base.manifest().sample_shape[0], own.factor);
+                ensure!(
+                    fits,
+                    "its latents have {channels} channels at 1/{} of the size, which the model's do not",
+                    latent.factor
+                );
+                Ok(Manifest { latent: Some(latent), ..base.manifest().clone() })
+            },
+        )
     };
     replaced().with_context(|| format!("cannot use --vae {}", name.display()))
 }
@@ -75,7 +88,7 @@ pub fn untrained(config: &Path, seed: u64, progress: &Progress) -> Result<Bundle
         })?,
     };
     let name = config.file_stem().unwrap_or_default().to_string_lossy();
-    cached(&name, &[&text, &seed.to_le_bytes()], |writer| {
+    cached(&name, &[&text, &seed.to_le_bytes()], progress, |writer| {
         let copy = writer.folder().join(CONFIG);
         files::write_whole(&copy, |file| Ok(file.write_all(&text)?))?;
         let unet = UNetConfig::read(if config.is_file() { config } else { &copy })

@@ -42,7 +42,7 @@ pub fn write(bundle: &Bundle, schedule: &ScheduleConfig, destination: &Path) -> 
         _ => checkpoint_shape(name, shape),
     };
     write_json(&format!("{unet}{CONFIG}"), config)?;
-    let weights = bundle.denoiser().verified_weights()?;
+    let weights = bundle.denoiser().weights()?;
     let named = weights.shapes().map(|(name, shape)| (name.to_owned(), shape_of(name, shape), weights.values(name)));
     tensors::write(&staging.path().join(format!("{unet}diffusion_pytorch_model.safetensors")), named.collect(), &[])?;
     staging.keep_as(destination)

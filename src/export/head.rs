@@ -27,10 +27,9 @@ fn remove(model: &mut ModelProto, heads: &[Variance]) {
 /// `base` with a new head on its last features: a norm, SiLU and a convolution that starts at zero.
 pub fn add(base: &Bundle, head: Variance, progress: &Progress) -> Result<Bundle> {
     let (name, network, mut manifest) = (head_output(head), base.denoiser(), base.manifest().clone());
-    derived(base, name.as_bytes(), |writer| {
+    derived(base, name.as_bytes(), progress, |writer| {
         let (features, channels) = cpu::last_features(network, &manifest.signature(manifest.sample_shape, None))?;
-        let (mut model, weights, mut out) =
-            (network.graph()?, network.verified_weights()?, writer.network(Role::Denoiser)?);
+        let (mut model, weights, mut out) = (network.graph()?, network.weights()?, writer.network(Role::Denoiser)?);
         remove(&mut model, &[head]);
         out.add_all(&mut model, &weights, |_, _, _| Ok(()))?;
         let mut builder = Builder::extend(model, Tensors::Neutral, out, progress);

@@ -11,7 +11,7 @@ use tract_onnx::pb::tensor_shape_proto::Dimension;
 use tract_onnx::pb::{GraphProto, ModelProto, TensorProto};
 
 use crate::bundle::onnx::{self, Attribute};
-use crate::bundle::{LATENT, NetworkWriter, PREDICTION, SAMPLE, TIMESTEP, Written, files};
+use crate::bundle::{Assumption, LATENT, Manifest, NetworkWriter, PREDICTION, SAMPLE, TIMESTEP, Written, files};
 use crate::{Progress, Stage};
 
 /// Smaller tensors may be scales or bounds that shape inference must read, and stay in the graph.
@@ -32,13 +32,25 @@ pub fn read(path: &Path) -> Result<ModelProto> {
     Ok(model)
 }
 
-/// Writes a bare ONNX file as a bundle's denoiser, and returns the shape of its images.
-pub fn denoiser(path: &Path, writer: NetworkWriter, progress: &Progress) -> Result<(Written, [usize; 3])> {
+/// Writes a bare ONNX file as a bundle's denoiser. It says nothing of its schedule.
+pub fn denoiser(path: &Path, writer: NetworkWriter, progress: &Progress) -> Result<Manifest> {
     let model = read(path)?;
     let shape = fixed_shape(&model).with_context(|| format!("cannot use {}", path.display()))?;
     let dims = shape.map(onnx::fixed).to_vec();
     let inputs = [(SAMPLE, dims.clone()), (TIMESTEP, Vec::new())];
-    Ok((write((model, path), &inputs, (PREDICTION, dims), writer, progress)?, shape))
+    let assumed = [Assumption::Betas, Assumption::Prediction].into_iter().chain(rounding(&model)).collect();
+    let written = write((model, path), &inputs, (PREDICTION, dims), writer, progress)?;
+    Ok(Manifest { assumed, ..Manifest::new("", shape, None, written, Default::default()) })
+}
+
+/// What is assumed of a denoiser that was [`read`], if its timestep is an integer.
+pub fn rounding(model: &ModelProto) -> Option<Assumption> {
+    let (data_type, _) = onnx::declared(model.graph.as_ref()?.input.get(1)?)?;
+    is_integer(data_type).then_some(Assumption::WholeTimesteps)
+}
+
+fn is_integer(data_type: i32) -> bool {
+    [DataType::Int64 as i32, DataType::Int32 as i32].contains(&data_type)
 }
 
 fn fixed_shape(model: &ModelProto) -> Result<[usize; 3]> {
@@ -67,14 +79,14 @@ pub fn write(
     progress: &Progress,
 ) -> Result<Written> {
     let graph = model.graph.get_or_insert_default();
-    let converted = adapt_interface(graph, inputs, output, progress)
-        .and_then(|()| move_weights(graph, path, &mut writer, progress));
+    let converted =
+        adapt_interface(graph, inputs, output).and_then(|()| move_weights(graph, path, &mut writer, progress));
     converted.with_context(|| format!("cannot use {}", path.display()))?;
     writer.finish(&model)
 }
 
 /// Reads the inputs' types and ranks from the graph, and converts a bundle's to them.
-fn adapt_interface(graph: &mut GraphProto, inputs: &[Declared], output: Declared, progress: &Progress) -> Result<()> {
+fn adapt_interface(graph: &mut GraphProto, inputs: &[Declared], output: Declared) -> Result<()> {
     let own = std::mem::take(&mut graph.input);
     let own_names: Vec<_> = own.iter().map(|input| &input.name).collect();
     ensure!(
@@ -89,7 +101,7 @@ fn adapt_interface(graph: &mut GraphProto, inputs: &[Declared], output: Declared
     for (input, (name, dims)) in own.iter().zip(inputs) {
         let (data_type, own_dims) =
             onnx::declared(input).with_context(|| format!("its input `{}` has no declared shape", input.name))?;
-        let is_whole = [DataType::Int64 as i32, DataType::Int32 as i32].contains(&data_type);
+        let is_whole = is_integer(data_type);
         ensure!(
             is_whole || data_type == onnx::FLOAT || dims.is_empty(),
             "its input `{}` is not f32; export it in f32, and use --precision half",
@@ -99,9 +111,6 @@ fn adapt_interface(graph: &mut GraphProto, inputs: &[Declared], output: Declared
         if let Some(size) = own_dims.first().map_or(Some(1), onnx::fixed_size) {
             ensure!(size == 1, "its batch size is fixed above 1; export it with a free batch size");
             batch = onnx::fixed(1);
-        }
-        if is_whole && *name == TIMESTEP {
-            progress.note("this graph takes whole timesteps, so fractional ones are rounded; export it with a float timestep for the best images");
         }
         let mut value = name.to_string();
         let mut then = |op: &str, second: Option<&str>, attributes: &[(&str, Attribute)]| {

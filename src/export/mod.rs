@@ -1,6 +1,7 @@
 //! Checkpoint → bundle. Each architecture is described here, once.
 
 pub mod adapter;
+mod adapter_config;
 mod autoencoder;
 mod blocks;
 mod builder;
@@ -14,7 +15,9 @@ pub mod diffusers;
 pub mod head;
 mod import;
 mod layers;
+mod origin;
 mod schedule;
+mod scheduler;
 mod source;
 mod tensors;
 mod tokenizer;
@@ -22,8 +25,9 @@ mod transformer;
 mod unet;
 mod unet_config;
 
+pub use origin::{Base, Origin};
 pub use schedule::ScheduleOptions;
 pub use source::Source;
 
 /// Raise this when the exporter writes something else, so that cached bundles are made again.
-const REVISION: u8 = 2;
+const REVISION: u8 = 3;

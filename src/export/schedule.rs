@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::config;
+use super::scheduler::{self, PipelineClasses, Scheduler};
+use crate::bundle::{Assumption, Manifest};
 use crate::error::require;
 use crate::process::{BetaSchedule, Prediction, ScheduleConfig};
 
@@ -37,10 +38,32 @@ pub struct ScheduleOptions {
 }
 
 impl ScheduleOptions {
-    pub(crate) fn apply(&self, own: &ScheduleConfig) -> Result<ScheduleConfig> {
-        let mut schedule = self.scheduler_config.as_deref().map_or(Ok(own.clone()), config::read_schedule)?;
+    /// Puts these options into a model's settings. Fails if its noise levels are then still unknown.
+    pub(crate) fn apply(&self, manifest: &mut Manifest) -> Result<()> {
+        if let Some(path) = &self.scheduler_config {
+            adopt(manifest, scheduler::read(path, &PipelineClasses::default())?);
+        }
+        self.change(&mut manifest.schedule)?;
+        // Stable Diffusion's pipelines never clip, whatever the scheduler says: latents have no such range.
+        manifest.schedule.clip_sample &= manifest.text.is_none();
+        let states_betas = self.beta_schedule.is_some() || self.beta_start.or(self.beta_end).is_some();
+        manifest.assumed.retain(|assumption| match assumption {
+            Assumption::Betas | Assumption::MissingScheduler => !states_betas,
+            Assumption::Prediction => self.prediction.is_none(),
+            _ => true,
+        });
+        ensure!(
+            !manifest.assumed.contains(&Assumption::MissingScheduler),
+            "{} has no scheduler/scheduler_config.json, so its noise levels are unknown; fetch that file again, or name one with --scheduler-config",
+            manifest.name
+        );
+        Ok(())
+    }
+
+    fn change(&self, schedule: &mut ScheduleConfig) -> Result<()> {
         if let Some(curve) = self.beta_schedule {
-            (schedule.beta_schedule, schedule.trained_betas) = (curve, None);
+            schedule.beta_schedule = curve;
+            schedule.trained_betas = None;
         }
         require!(
             schedule.blur.is_none() || self.beta_schedule.is_none() && self.beta_start.or(self.beta_end).is_none(),
@@ -55,6 +78,18 @@ impl ScheduleOptions {
         schedule.beta_end = self.beta_end.unwrap_or(schedule.beta_end);
         schedule.num_train_timesteps = self.train_timesteps.unwrap_or(schedule.num_train_timesteps);
         schedule.prediction_type = self.prediction.unwrap_or(schedule.prediction_type);
-        Ok(schedule)
+        Ok(())
+    }
+}
+
+/// Gives a model the settings of a scheduler's config.
+pub(super) fn adopt(manifest: &mut Manifest, scheduler: Scheduler) {
+    manifest.schedule = scheduler.schedule;
+    manifest.defaults = scheduler.defaults.or(manifest.defaults.take());
+    manifest.assumed.retain(|assumption| !assumption.is_about_schedule());
+    if manifest.text.is_some() {
+        // Stable Diffusion's pipelines replace these two.
+        manifest.schedule.steps_offset = 1;
+        manifest.schedule.clip_sample = false;
     }
 }

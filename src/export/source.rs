@@ -9,7 +9,6 @@ use super::{ScheduleOptions, catalogue, convert, import};
 use crate::Progress;
 use crate::bundle::tables::Tables;
 use crate::bundle::{Bundle, BundleWriter, MANIFEST, Manifest, Role, cache, files};
-use crate::process::ScheduleConfig;
 
 /// A model as the user named it.
 pub enum Source {
@@ -70,38 +69,51 @@ impl Source {
         cache::bundle_folder(&self.name(), &[&[super::REVISION], identity.as_bytes()])
     }
 
-    /// This model's bundle, exported to the cache on first use.
-    pub fn bundle(&self, progress: &Progress) -> Result<Bundle> {
-        let folder = self.bundle_folder()?;
-        cache::bundle(&folder, || self.export(&folder, &ScheduleOptions::default(), progress, |_| Ok(())))
+    /// Whether opening it would download nothing.
+    pub fn is_at_hand(&self) -> bool {
+        !matches!(self, Self::Hub(_)) || self.bundle_folder().is_ok_and(|folder| folder.exists())
     }
 
-    /// Writes this model as a bundle. `complete` can add to it before it takes its name.
+    /// This model's bundle, exported to the cache on first use.
+    pub fn bundle(&self, progress: &Progress) -> Result<Bundle> {
+        if let Self::Bundle(bundle) = self {
+            return Ok(Bundle::clone(bundle));
+        }
+        let folder = self.bundle_folder()?;
+        cache::bundle(&folder, progress, || self.export(&folder, None, progress, |_| Ok(())))
+    }
+
+    /// Writes this model as a bundle, with the `options` stored in it. Without them it is for the cache, and each
+    /// run applies its own. `complete` can add to it before it takes its name.
     pub fn export(
         &self,
         destination: &Path,
-        options: &ScheduleOptions,
+        options: Option<&ScheduleOptions>,
         progress: &Progress,
         complete: impl FnOnce(&Bundle) -> Result<()>,
     ) -> Result<Bundle> {
         files::require_free(destination)?;
         let writer = BundleWriter::new(destination)?;
         let mut manifest = match self {
-            Self::Onnx(path) => {
-                let (written, shape) = import::denoiser(path, writer.network(Role::Denoiser)?, progress)?;
-                Manifest::new("", shape, None, written, ScheduleConfig::default())
-            }
+            Self::Onnx(path) => import::denoiser(path, writer.network(Role::Denoiser)?, progress)?,
             Self::Diffusers(folder) => convert::checkpoint(&Checkpoint::in_folder(folder)?, &writer, progress)?,
-            Self::Hub(id) => match self.bundle_folder().and_then(|folder| Bundle::open(&folder)) {
-                Ok(cached) => copy(&cached, &writer)?,
-                Err(_) => convert::checkpoint(&Checkpoint::on_hub(id, progress)?, &writer, progress)?,
-            },
+            Self::Hub(id) => {
+                let cached = self.bundle_folder().and_then(|folder| Bundle::open(&folder));
+                match cached.ok().filter(|cached| cached.check_weights().is_ok()) {
+                    Some(cached) => copy(&cached, &writer)?,
+                    None => convert::checkpoint(&Checkpoint::on_hub(id, progress)?, &writer, progress)?,
+                }
+            }
             Self::Bundle(bundle) => copy(bundle, &writer)?,
         };
-        (manifest.name, manifest.schedule) = (self.name(), options.apply(&manifest.schedule)?);
+        manifest.name = self.name();
         if manifest.text.is_some() && manifest.defaults.is_none() {
             let path = if let Self::Diffusers(folder) = self { folder.canonicalize()? } else { self.name().into() };
-            manifest.defaults = Some(catalogue::defaults(&path)?);
+            catalogue::apply(&mut manifest, &path)?;
+        }
+        if let Some(options) = options {
+            options.apply(&mut manifest)?;
+            manifest.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
         }
         let staged = writer.describe(manifest).with_context(|| format!("cannot export {}", self.name()))?;
         // What `tune` has learnt about these weights goes with them.
@@ -125,7 +137,7 @@ pub(super) fn identity(files: &[PathBuf]) -> Result<String> {
 }
 
 fn copy(bundle: &Bundle, writer: &BundleWriter) -> Result<Manifest> {
-    bundle.networks().try_for_each(|network| network.verified_weights().map(drop))?;
+    bundle.check_weights()?;
     writer.copy_rest(bundle).map(|()| bundle.manifest().clone())
 }
 

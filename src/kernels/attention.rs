@@ -23,18 +23,34 @@ pub struct Attention {
 
 impl Attention {
     pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
-        let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        Scratch::len(threads, heads.columns_len(), heads.packed_len(self.keys))
+        let len = |engine: Engine| {
+            let heads = Heads::new(self.heads, self.head_size, engine.layout());
+            Scratch::len(threads, heads.columns_len(), heads.packed_len(self.keys))
+        };
+        len(engine).max(len(engine.widened()))
     }
 
     pub fn operations(&self) -> usize {
         4 * self.heads * self.head_size * self.queries * self.keys
     }
 
-    pub fn run(
+    /// A head whose scores the engine's encoding cannot hold well enough runs in `f32`.
+    pub fn run(&self, engine: Engine, pool: &mut Pool, maps: [&[f32]; 3], out: &mut [f32], scratch: &mut [f32]) {
+        let sharp = self.sharp_heads(engine, pool, maps[0], maps[1]);
+        let is_sharp = |head: usize| sharp.binary_search(&head).is_ok();
+        if sharp.len() < self.heads {
+            self.run_heads(engine, pool, &|head| !is_sharp(head), maps, out, scratch);
+        }
+        if !sharp.is_empty() {
+            self.run_heads(engine.widened(), pool, &is_sharp, maps, out, scratch);
+        }
+    }
+
+    fn run_heads(
         &self,
         engine: Engine,
         pool: &mut Pool,
+        wanted: &(dyn Fn(usize) -> bool + Sync),
         [query, key, value]: [&[f32]; 3],
         out: &mut [f32],
         scratch: &mut [f32],
@@ -47,9 +63,12 @@ impl Attention {
         // SAFETY: the lengths are checked, an engine's instructions exist, and each task writes its
         // own queries of one head.
         dispatch!(engine, A => unsafe {
-            let packed = heads.pack::<A>(pool, (key, Some(value)), scratch, 0);
+            let packed = heads.pack::<A>(pool, (key, Some(value)), wanted, scratch, 0);
             pool.run(self.heads * blocks, &|task, thread| A::compile(#[inline(always)] || {
                 let place @ [_, head] = [task % blocks * A::LAYOUT.panel, task / blocks];
+                if !wanted(head) {
+                    return;
+                }
                 let queries = heads.columns::<A>(query, place, scratch.own(thread));
                 let mut softmax = RunningSoftmax::new(heads, self.scale);
                 for chunk in 0..self.keys.div_ceil(CHUNK) {

@@ -58,6 +58,8 @@ pub(super) struct Blocking {
 pub(super) struct Job<'a> {
     pub conv: &'a Conv,
     pub input: &'a Input<'a>,
+    /// For a scaled encoding, what evens out the input's channels.
+    pub factors: &'a [f32],
     pub epilogue: Epilogue<'a>,
     pub depth: usize,
 }
@@ -176,7 +178,8 @@ impl Conv {
             padded(filters.outputs) >> usize::from(filters.gated),
             self.blocks(blocking),
         );
-        let job = Job { conv: self, input, epilogue, depth: filters.depth() };
+        let (factors, weights) = weights.split_at(filters.factors_len(layout));
+        let job = Job { conv: self, input, factors, epilogue, depth: filters.depth() };
         // SAFETY: every length is checked above, and an engine's instructions exist.
         dispatch!(narrow engine.with(filters.layout(layout)), A => unsafe {
             match filters.algorithm {

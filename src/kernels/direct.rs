@@ -52,7 +52,7 @@ impl Method for Direct {
             let pixel = job.input.pixel(top.wrapping_add(unit / columns), left.wrapping_add(unit % columns));
             job.input.read::<A::Vector, 1>(
                 [pixel],
-                A::ENCODING.is_scaled(),
+                A::ENCODING.is_scaled().then_some(job.factors),
                 #[inline(always)]
                 |channel, [value]| value.store(values.add(channel)),
             );
@@ -74,7 +74,7 @@ impl Method for Direct {
         let conv = job.conv;
         let ([height, width], [kernel_height, kernel_width]) = (block.size, conv.filters.kernel);
         let (columns, row_stride) = (window(conv, block.size)[1], A::ENCODING.row_stride(job.depth));
-        let (panel_width, tap_len) = (A::LAYOUT.panel, A::LAYOUT.panel_len(job.depth));
+        let panel_width = A::LAYOUT.panel;
         // Each output pixel's first row of input, and its place in the map.
         let (mut offsets, mut places) = ([0; MOST_PIXELS], [0; MOST_PIXELS]);
         for y in 0..height {
@@ -90,7 +90,7 @@ impl Method for Direct {
             let product = Product {
                 rows: height * width,
                 depth: job.depth,
-                panel: weights.add(tap * tap_len),
+                panel: weights.add(tap * A::LAYOUT.panel_len(job.depth)),
                 out: sums,
                 out_stride: panel_width,
                 accumulate: tap > 0,

@@ -108,6 +108,11 @@ impl Engine {
         Self { layout, ..self }
     }
 
+    /// The same instructions in `f32`, which every set has.
+    pub(super) fn widened(self) -> Self {
+        self.with(self.instructions.layout(false).unwrap_or(self.layout))
+    }
+
     pub fn instructions(self) -> InstructionSet {
         self.instructions
     }

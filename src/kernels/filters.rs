@@ -48,17 +48,24 @@ pub struct Filters {
     /// Whether the weights are `[inputs][outputs][taps in reverse]`, not `[outputs][inputs][taps]`.
     pub transposed: bool,
     pub algorithm: Algorithm,
-    /// An encoding of fewer bits than the engine's own.
-    pub narrow: Option<Encoding>,
+    /// An encoding of fewer or more bits than the engine's own.
+    pub encoding: Option<Encoding>,
     /// Whether the first half of the outputs is multiplied by the GELU of the second. Each panel then
     /// holds a run of both halves, which are whole lines.
     pub gated: bool,
 }
 
+/// A layer's weights as the graph holds them, and the factors that its input channels get.
+#[derive(Clone, Copy)]
+pub struct Unpacked<'a> {
+    pub values: &'a [f32],
+    pub factors: &'a [f32],
+}
+
 impl Filters {
     /// At the engine's own precision, with no gate.
     pub fn new(inputs: Vec<usize>, outputs: usize, kernel: [usize; 2], transposed: bool, algorithm: Algorithm) -> Self {
-        Self { inputs, outputs, kernel, transposed, algorithm, narrow: None, gated: false }
+        Self { inputs, outputs, kernel, transposed, algorithm, encoding: None, gated: false }
     }
 
     /// Input channels, with their padding.
@@ -77,7 +84,7 @@ impl Filters {
 
     /// How it is stored for an engine of this layout.
     pub(super) fn layout(&self, usual: Layout) -> Layout {
-        match self.narrow {
+        match self.encoding {
             // A register holds half as many 32-bit sums as it does fp16 ones.
             Some(encoding) if usual.encoding == Encoding::F16 => Layout { encoding, panel: usual.panel / 2 },
             Some(encoding) => Layout { encoding, ..usual },
@@ -103,8 +110,13 @@ impl Filters {
         self.products() * self.layout(layout).panel_len(self.depth())
     }
 
+    /// Words before the first panel. In a scaled layout they hold the [`Self::input_factors`].
+    pub fn factors_len(&self, layout: Layout) -> usize {
+        if self.layout(layout).encoding.is_scaled() { self.depth() } else { 0 }
+    }
+
     pub fn packed_len(&self, layout: Layout) -> usize {
-        self.panels(layout) * self.panel_len(layout)
+        self.factors_len(layout) + self.panels(layout) * self.panel_len(layout)
     }
 
     /// Each source's channel count, and where it starts without padding and with it.
@@ -120,16 +132,36 @@ impl Filters {
         threads * (self.depth() + 1) * (self.taps() + 6) * LINE
     }
 
-    /// Packs these `panels` of `weights` in the order that they are multiplied in. The layout is the
-    /// engine's own, or any if the engine is the portable one.
+    /// The words before the first panel.
+    pub fn packed_factors(&self, layout: Layout, weights: &[f32]) -> Vec<f32> {
+        if self.factors_len(layout) > 0 { self.input_factors(weights) } else { Vec::new() }
+    }
+
+    /// Packs the whole layer for the engine, with [`Self::packed_factors`] of these weights or of ones like them.
     pub fn pack(
         &self,
         (engine, pool): (Engine, &mut Pool),
-        layout: Layout,
-        (weights, panels): (&[f32], Range<usize>),
+        weights: Unpacked,
         packed: &mut [f32],
         scratch: &mut [f32],
     ) {
+        let (factors, panels) = packed.split_at_mut(weights.factors.len());
+        factors.copy_from_slice(weights.factors);
+        self.pack_panels((engine, pool), engine.layout(), weights, 0..self.panels(engine.layout()), panels, scratch);
+    }
+
+    /// Packs these `panels` in the order that they are multiplied in. The layout is the engine's own,
+    /// or any if the engine is the portable one.
+    pub fn pack_panels(
+        &self,
+        (engine, pool): (Engine, &mut Pool),
+        layout: Layout,
+        Unpacked { values: weights, factors }: Unpacked,
+        panels: Range<usize>,
+        packed: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        assert_eq!(factors.len(), self.factors_len(layout));
         let (layout, panel_len, part) = (self.layout(layout), self.panel_len(layout), self.packing_scratch_len(1));
         assert!(weights.len() == self.count() && packed.len() == panels.len() * panel_len);
         assert!(scratch.len() >= pool.threads() * part && (self.algorithm == Algorithm::Direct || self.taps() == 9));
@@ -146,6 +178,7 @@ impl Filters {
                         false => number * layout.panel + column,
                     };
                     self.gather::<V>(weights, first, gathered);
+                    self.divide::<V>(factors, gathered);
                     match self.algorithm {
                         Algorithm::Direct => self.pack_taps::<V>(layout, gathered, panel, column),
                         Algorithm::Doubled => self.pack_points::<V, 3>(layout, gathered, panel, column),
@@ -179,6 +212,17 @@ impl Filters {
                     1 => V::load_first(from.as_ptr(), rows).store(to(channel)),
                     _ => gather_rows::<V>(from, taps, rows, taps, to(channel)),
                 }
+            }
+        }
+    }
+
+    /// Divides each input channel of the gathered filters by its factor.
+    #[inline(always)]
+    unsafe fn divide<V: Vector>(&self, factors: &[f32], gathered: *mut f32) {
+        for (channel, &factor) in factors.iter().enumerate().filter(|&(_, &factor)| factor != 1.0) {
+            for tap in 0..self.taps() {
+                let weights = gathered.add((channel * self.taps() + tap) * V::LANES);
+                (V::load(weights) / V::splat(factor)).store(weights);
             }
         }
     }

@@ -81,7 +81,7 @@ impl Heads {
         3 * (CHUNK + padded(self.size) + 1) * WIDEST
     }
 
-    /// Packs `scored` and `mixed`, which have equally many tokens, into the shared scratch at `offset`.
+    /// Packs the `wanted` heads of `scored` and `mixed`, which have equally many tokens, into the shared scratch at `offset`.
     ///
     /// # Safety
     /// That has `packed_len` words, each thread has `columns_len`, and the CPU has `A`'s instructions.
@@ -89,6 +89,7 @@ impl Heads {
         self,
         pool: &mut Pool,
         (scored, mixed): (&[f32], Option<&[f32]>),
+        wanted: &(dyn Fn(usize) -> bool + Sync),
         scratch: Scratch,
         offset: usize,
     ) -> Packed {
@@ -98,6 +99,9 @@ impl Heads {
         let sides = 1 + usize::from(mixed.is_some());
         pool.run(self.count * chunks * sides, &|task, thread| {
             let (place, private) = ([task / sides / chunks, task / sides % chunks], scratch.own(thread));
+            if !wanted(place[0]) {
+                return;
+            }
             A::compile(
                 #[inline(always)]
                 || match mixed.filter(|_| task % sides == 1) {

@@ -12,6 +12,7 @@
 
 mod arithmetic;
 mod attention;
+mod balance;
 mod buffer;
 mod columns;
 mod conv;
@@ -33,6 +34,7 @@ mod pool;
 mod portable;
 mod prologue;
 mod resample;
+mod sharpness;
 mod vector;
 mod winograd;
 #[cfg(target_arch = "x86_64")]
@@ -48,7 +50,7 @@ pub use buffer::{AlignedBuffer, padded};
 pub use conv::Conv;
 pub use engine::{Engine, InstructionSet, level2_cache_bytes};
 pub use epilogue::Output;
-pub use filters::{Algorithm, Filters};
+pub use filters::{Algorithm, Filters, Unpacked};
 pub use layer_norm::layer_norm;
 pub use layout::{Encoding, Layout};
 pub use norm::{group_norm_affine, measure, measured_len};

@@ -131,7 +131,14 @@ impl Pool {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| work(task, 0));
         }
-        assert!(tasks as u64 <= TASKS);
+        if tasks as u64 > TASKS {
+            // A ticket cannot count so many, so they go as several jobs.
+            let most = TASKS as usize;
+            for start in (0..tasks).step_by(most) {
+                self.run(most.min(tasks - start), &|task, thread| work(start + task, thread));
+            }
+            return;
+        }
         let Shared { board, desks } = &*self.shared;
         let job = (board.ticket.load(Relaxed) | TASKS).wrapping_add(1 + tasks as u64);
         self.issued = self.issued.wrapping_add(tasks);

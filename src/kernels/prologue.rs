@@ -52,15 +52,16 @@ impl Input<'_> {
     }
 
     /// Calls `take(channel, values)` for each vector of channels, with its values at `N` pixels.
-    /// A missing pixel is zero, as a convolution's padding is. A `rough` SiLU is enough for 16 bits.
+    /// A missing pixel is zero, as a convolution's padding is. For a scaled product, `factors` is what
+    /// each channel is then multiplied by, and a rough SiLU is enough.
     ///
     /// # Safety
-    /// [`Self::check`] has passed, and the pixels come from [`Self::pixel`].
+    /// [`Self::check`] has passed, the pixels come from [`Self::pixel`], and there is a factor for each channel.
     #[inline(always)]
     pub(super) unsafe fn read<V: Vector, const N: usize>(
         &self,
         pixels: [Option<usize>; N],
-        rough: bool,
+        factors: Option<&[f32]>,
         mut take: impl FnMut(usize, [V; N]),
     ) {
         let mut channel = 0;
@@ -68,7 +69,13 @@ impl Input<'_> {
             for at in (0..padded(source.channels)).step_by(V::LANES) {
                 let (lane, mut values) = (self.lane_of::<V>(source, at, channel), [V::splat(0.0); N]);
                 for index in 0..N {
-                    values[index] = lane.at(pixels[index], rough);
+                    values[index] = lane.at(pixels[index], factors.is_some());
+                }
+                if let Some(factors) = factors {
+                    let factor = V::load(factors.as_ptr().add(channel));
+                    for index in 0..N {
+                        values[index] = values[index] * factor;
+                    }
                 }
                 take(channel, values);
                 channel += V::LANES;

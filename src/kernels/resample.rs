@@ -23,11 +23,11 @@ pub fn resample(engine: Engine, pool: &mut Pool, input: &Input, average: bool, o
                 let (y, x, to) = (pixel / width, pixel % width, out.at(pixel * depth));
                 if average {
                     let square = [0, 1, 2, 3].map(|corner| input.pixel(2 * y + corner / 2, 2 * x + corner % 2));
-                    input.read::<V, 4>(square, false, #[inline(always)] |channel, [a, b, c, d]| {
+                    input.read::<V, 4>(square, None, #[inline(always)] |channel, [a, b, c, d]| {
                         ((a + b + c + d) * V::splat(0.25)).store(to.add(channel));
                     });
                 } else {
-                    input.read::<V, 1>([input.pixel(y, x)], false, #[inline(always)] |channel, [value]| value.store(to.add(channel)));
+                    input.read::<V, 1>([input.pixel(y, x)], None, #[inline(always)] |channel, [value]| value.store(to.add(channel)));
                 }
             }
         })

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ndarray::{Array, Axis, Dimension, ShapeBuilder, concatenate};
+use ndarray::{Array, Axis, Dimension, ShapeBuilder, concatenate, s};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
@@ -43,7 +43,8 @@ fn with_narrow(cache_bytes: usize) -> impl Iterator<Item = (Engine, Option<Encod
         let twelve = (engine.layout().encoding == Encoding::I16).then_some(Some(Encoding::I12));
         let eight = (engine.layout().encoding.is_scaled() && engine.instructions().has_byte_products())
             .then_some(Some(Encoding::I8));
-        [None].into_iter().chain(twelve).chain(eight).map(move |narrow| (engine, narrow))
+        let wide = engine.layout().encoding.is_scaled().then_some(Some(Encoding::F32));
+        [None].into_iter().chain(twelve).chain(eight).chain(wide).map(move |narrow| (engine, narrow))
     })
 }
 
@@ -169,13 +170,8 @@ fn normalised(engine: Engine, values: &[f32], moments: &[f32], channels: usize) 
 fn packed(filters: &Filters, engine: Engine, weights: &[f32]) -> Vec<f32> {
     let (layout, mut scratch) = (engine.layout(), poisoned(filters.packing_scratch_len(2)));
     let mut packed = poisoned(filters.packed_len(layout));
-    filters.pack(
-        (engine, &mut Pool::new(2).unwrap()),
-        layout,
-        (weights, 0..filters.panels(layout)),
-        &mut packed,
-        &mut scratch,
-    );
+    let unpacked = Unpacked { values: weights, factors: &filters.packed_factors(layout, weights) };
+    filters.pack((engine, &mut Pool::new(2).unwrap()), unpacked, &mut packed, &mut scratch);
     packed
 }
 
@@ -218,7 +214,7 @@ proptest! {
         let weights: Vec<f32> = weights.iter().map(|&weight| weight as f32).collect();
 
         for (engine, narrow) in with_narrow(cache_bytes) {
-            let conv = Conv { filters: Filters { narrow, ..conv.filters.clone() }, ..conv.clone() };
+            let conv = Conv { filters: Filters { encoding: narrow, ..conv.filters.clone() }, ..conv.clone() };
             let weights = packed(&conv.filters, engine, &weights);
             let run = |threads| reading.with_input(engine, &mut Pool::new(threads).unwrap(), |pool, input| {
                 let (mut values, mut moments) = (poisoned(residual.len()), poisoned(conv.moments_len(engine)));
@@ -270,10 +266,67 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_layer_is_as_accurate_with_uneven_inputs_and_outputs(
+        input_powers in prop::collection::vec(prop_oneof![6 => Just(0), 1 => -4..=4], 20..50),
+        output_powers in prop::collection::vec(prop_oneof![6 => Just(0), 1 => -4..=4], 8..40),
+        (algorithm, kernel) in select(&[(Algorithm::Direct, 1), (Algorithm::Winograd2, 3)][..]),
+        transposed: bool,
+    ) {
+        let [inputs, outputs] = [&input_powers, &output_powers]
+            .map(|powers| Map::from_shape_fn((powers.len(), 1, 1), |(channel, ..)| 10f64.powi(powers[channel])));
+        let filters = Filters::new(vec![inputs.len()], outputs.len(), [kernel; 2], transposed, algorithm);
+        let conv = Conv { filters, stride: [1, 1], padding: [kernel / 2; 2], size: [4, 4] };
+        let map = random((inputs.len(), 4, 4), 1);
+        let even = random((outputs.len(), inputs.len(), kernel, kernel), 2);
+        let expected = reference::conv(&conv, &map, even.view());
+        let uneven = &even / &inputs * outputs.view().insert_axis(Axis(3));
+        let in_order = if transposed { uneven.slice(s![.., .., ..;-1, ..;-1]).permuted_axes([1, 0, 2, 3]) } else { uneven.view() };
+        let weights: Vec<f32> = in_order.iter().map(|&weight| weight as f32).collect();
+        let values = stored(&(&map * &inputs));
+        let sources = [Source { values: &values, channels: inputs.len(), moments: &[] }];
+        let (ones, zeros) = (vec![1.0; conv.filters.depth()], vec![0.0; conv.filters.depth()]);
+        let input = Input { sources: &sources, size: [4, 4], upsample: false, scale: &ones, shift: &zeros, silu: false };
+        for (engine, encoding) in with_narrow(1 << 20) {
+            let conv = Conv { filters: Filters { encoding, ..conv.filters.clone() }, ..conv.clone() };
+            let mut out = poisoned(16 * padded(outputs.len()));
+            let output = Output { values: &mut out, moments: &mut [], bias: &stored(&(&outputs * 0.0)), residual: None, gain: 1.0 };
+            let weights = packed(&conv.filters, engine, &weights);
+            conv.run(engine, &mut Pool::new(1).unwrap(), &input, &weights, output, &mut poisoned(conv.scratch_len(engine, 1)));
+            for pixel in out.chunks_mut(padded(outputs.len())) {
+                pixel.iter_mut().zip(&outputs).for_each(|(value, &size)| *value /= size as f32);
+            }
+            assert_close(engine.with(conv.filters.layout(engine.layout())), &out, &expected);
+        }
+    }
+}
+
+#[test]
+fn only_a_head_with_uneven_channels_is_widened_and_it_is_right() {
+    let attention = Attention { heads: 3, head_size: 12, queries: 70, keys: 150, scale: 0.3 };
+    let mut maps = [(70, 0), (150, 1), (150, 2)].map(|(tokens, seed)| random((36, 1, tokens), seed));
+    let expected = reference::attention(&attention, maps.each_ref());
+    maps[0].index_axis_mut(Axis(0), 17).mapv_inplace(|value| value * 8192.0);
+    maps[1].index_axis_mut(Axis(0), 17).mapv_inplace(|value| value / 8192.0);
+    let maps = maps.each_ref().map(stored);
+    for engine in engines(1 << 20) {
+        let mut pool = Pool::new(2).unwrap();
+        let sharp = attention.sharp_heads(engine, &mut pool, &maps[0], &maps[1]);
+        assert_eq!(sharp, if engine.layout().encoding.is_scaled() { vec![1] } else { vec![] });
+        let mut out = poisoned(maps[0].len());
+        let mut scratch = poisoned(attention.scratch_len(engine, 2));
+        attention.run(engine, &mut pool, maps.each_ref().map(Vec::as_slice), &mut out, &mut scratch);
+        assert_close(engine, &out, &expected);
+    }
+}
+
 /// A linear layer with one output whose weights all equal one, on one token.
 fn sum_by_product((engine, narrow): (Engine, Option<Encoding>), values: &[f32]) -> f32 {
     let depth = values.len();
-    let filters = Filters { narrow, ..Filters::new(vec![depth], 1, [1, 1], true, Algorithm::Direct) };
+    let filters = Filters { encoding: narrow, ..Filters::new(vec![depth], 1, [1, 1], true, Algorithm::Direct) };
     let conv = Conv { filters, stride: [1, 1], padding: [0, 0], size: [1, 1] };
     let (ones, zeros, mut out) = (vec![1.0; depth], vec![0.0; depth], poisoned(padded(1)));
     let sources = [Source { values, channels: depth, moments: &[] }];

@@ -195,7 +195,7 @@ impl<const N: usize> Method for Winograd<N> {
                 let to = column(x);
                 input.read::<A::Vector, N>(
                     pixels,
-                    A::ENCODING.is_scaled(),
+                    A::ENCODING.is_scaled().then_some(job.factors),
                     #[inline(always)]
                     |channel, values| {
                         let values = transform_input(values);

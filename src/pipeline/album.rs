@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Pipeline, photo};
+use super::Pipeline;
+use super::photo::{Decoding, Photo};
 use crate::Stage;
 use crate::kernels::Pool;
 
@@ -51,6 +52,7 @@ impl Album {
     pub fn read(
         mut self,
         model: &mut Pipeline,
+        decoding: Decoding,
         mut take: impl FnMut(&mut Pipeline, usize, Vec<f32>) -> Result<()>,
     ) -> Result<()> {
         let (shape, progress, mut used) = (model.shape(), model.progress().clone(), 0);
@@ -61,13 +63,13 @@ impl Album {
             let mut images: Vec<_> =
                 (first..self.paths.len().min(first + ahead)).map(|number| (number, None)).collect();
             pool.for_each(&mut vec![(); threads], &mut images, |(), (number, image)| {
-                *image = Some(photo::open(&self.paths[*number]).map(|picture| photo::to_image(&picture, shape)));
+                *image = Some(Photo::open(&self.paths[*number], decoding).map(|photo| photo.to_image(shape)));
             });
             for (number, image) in images.into_iter().filter_map(|(number, image)| Some((number, image?))) {
                 used += usize::from(image.is_ok());
                 match image {
                     Ok(image) => take(model, number, image?.into_iter().collect())?,
-                    Err(error) => self.skipped.add("damaged", error),
+                    Err(error) => self.skipped.add("damaged or too large", error),
                 }
                 progress.go_on(Stage::Read, number + 1, self.paths.len())?;
             }

@@ -29,13 +29,12 @@ impl Pipeline {
     pub(crate) fn decode(&mut self, sample: &[f32]) -> Result<Vec<f32>> {
         let Some(latent) = &self.manifest().latent else { return Ok(sample.into()) };
         let mut values: Vec<f32> = sample.iter().map(|value| value / latent.scale).collect();
-        if let Some(decoder) =
-            self.bundle().networks().find(|network| network.role == Role::Decoder && latent.is_quantised)
-        {
-            let (weights, channels) = (decoder.weights()?, self.sample_shape()[0]);
+        if latent.is_quantised {
+            let weights = self.networks.weights(Role::Decoder)?;
+            let channels = self.sample_shape()[0];
             ensure!(
                 matches!(*weights.shape(CODEBOOK), [(1..), width] if width == channels),
-                decoder.damaged(&Role::Decoder.graph_file())
+                self.bundle().denoiser().damaged(&Role::Decoder.graph_file())
             );
             snap(
                 &mut values,

@@ -1,5 +1,7 @@
 //! Whether a model fits in the memory that this process may use.
 
+use std::path::Path;
+
 use crate::{Precision, Progress};
 
 /// What Stable Diffusion's decoder holds for each pixel. U-Nets on pixels need about as much.
@@ -12,8 +14,7 @@ pub fn is_short(parameters: usize, [_, height, width]: [usize; 3], precision: Pr
     let needed = weights.saturating_add(BYTES_FOR_A_PIXEL * (height * width) as u64);
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    let contained = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    let free = system.available_memory().min(contained);
+    let free = system.available_memory().min(cgroup_room(Path::new("/")).unwrap_or(u64::MAX));
     let is_short = system.total_memory() > 0 && needed > free;
     if is_short {
         progress.note(&format!(
@@ -23,4 +24,82 @@ pub fn is_short(parameters: usize, [_, height, width]: [usize; 3], precision: Pr
         ));
     }
     is_short
+}
+
+/// Where a version of Linux's control groups keeps its memory figures.
+struct Hierarchy {
+    mount: &'static str,
+    limits: &'static [&'static str],
+    /// The line of `memory.stat` that counts what cannot be reclaimed.
+    anonymous: &'static str,
+}
+
+const V1: Hierarchy =
+    Hierarchy { mount: "sys/fs/cgroup/memory", limits: &["memory.limit_in_bytes"], anonymous: "total_rss " };
+const V2: Hierarchy = Hierarchy { mount: "sys/fs/cgroup", limits: &["memory.max", "memory.high"], anonymous: "anon " };
+
+/// The bytes left under the tightest limit on this process's control group and those above it, such as systemd's
+/// `MemoryMax=`. sysinfo reads only the root's, before a version that needs a newer Rust than ours.
+fn cgroup_room(root: &Path) -> Option<u64> {
+    let memberships = std::fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
+    let room = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let hierarchy = match controllers {
+            "" => V2,
+            _ => controllers.split(',').any(|controller| controller == "memory").then_some(V1)?,
+        };
+        // In a container the mount may be the group itself, and then only the empty path exists.
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        groups.filter_map(|group| hierarchy.room(&root.join(hierarchy.mount).join(group))).min()
+    };
+    memberships.lines().filter_map(room).min()
+}
+
+impl Hierarchy {
+    fn room(&self, group: &Path) -> Option<u64> {
+        let read = |name: &str| std::fs::read_to_string(group.join(name)).ok();
+        // No limit is written as `max`.
+        let limit: u64 = self.limits.iter().filter_map(|name| read(name)?.trim().parse().ok()).min()?;
+        let statistics = read("memory.stat").unwrap_or_default();
+        let used = statistics.lines().find_map(|line| line.strip_prefix(self.anonymous)?.parse().ok());
+        Some(limit.saturating_sub(used.unwrap_or(0)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn room(files: &[(&str, &str)]) -> Option<u64> {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = root.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        cgroup_room(root.path())
+    }
+
+    #[test]
+    fn the_tightest_limit_above_a_service_counts() {
+        let service = [
+            ("proc/self/cgroup", "0::/system.slice/frame.service\n"),
+            ("sys/fs/cgroup/system.slice/frame.service/memory.max", "900\n"),
+            ("sys/fs/cgroup/system.slice/frame.service/memory.high", "max\n"),
+            ("sys/fs/cgroup/system.slice/frame.service/memory.stat", "anon_thp 7\nanon 100\nfile 700\n"),
+        ];
+        assert_eq!(room(&service), Some(800));
+        assert_eq!(room(&[&service[..], &[("sys/fs/cgroup/system.slice/memory.high", "500\n")]].concat()), Some(500));
+        assert_eq!(room(&service[..1]), None);
+    }
+
+    #[test]
+    fn a_version_1_container_sees_its_group_at_the_mount() {
+        let container = [
+            ("proc/self/cgroup", "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n0::/\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "600\n"),
+            ("sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 50\n"),
+        ];
+        assert_eq!(room(&container), Some(550));
+    }
 }

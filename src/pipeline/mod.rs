@@ -21,6 +21,6 @@ pub use custom::sample;
 pub use guide::{Guidance, Guide};
 pub use model::{DEFAULT_MODEL, LoadOptions, Model, save_png};
 pub use preview::Preview;
-pub use recipe::Recipe;
+pub use recipe::{Recipe, fitted_solver};
 pub use request::Request;
 pub use stages::{Hooks, Pipeline};

@@ -2,23 +2,54 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::Progress;
 use crate::backend::{self, DeviceOptions, Network};
 use crate::bundle::onnx::Signature;
-use crate::bundle::{Bundle, Role};
+use crate::bundle::{Bundle, Component, Role, Weights, cache};
+use crate::export::Origin;
 
 pub struct Networks {
     pub bundle: Bundle,
+    /// What the bundle is made again from, if it is cached and its weights turn out to be damaged.
+    origin: Option<Origin>,
     pub device: DeviceOptions,
     pub progress: Progress,
     running: BTreeMap<Role, (Signature, Box<dyn Network + Send>)>,
 }
 
 impl Networks {
-    pub fn new(bundle: Bundle, device: DeviceOptions, progress: Progress) -> Self {
-        Self { bundle, device, progress, running: BTreeMap::new() }
+    pub fn new(bundle: Bundle, origin: Option<Origin>, device: DeviceOptions, progress: Progress) -> Self {
+        Self { bundle, origin, device, progress, running: BTreeMap::new() }
+    }
+
+    /// Calls `read` on a network, and again on a mended bundle if it finds damage in a cached one.
+    fn read<T>(&mut self, role: Role, read: impl Fn(&Component) -> Result<T>) -> Result<T> {
+        let mut is_first = true;
+        cache::repairing(&self.progress, || {
+            if let Some(origin) = self.origin.as_ref().filter(|_| !is_first) {
+                let remade = origin.open(&self.progress)?;
+                ensure!(remade.key()? == self.bundle.key()?, "the model's files have changed; load it again");
+                self.bundle = remade;
+            }
+            is_first = false;
+            let network = self.bundle.networks().find(|network| network.role == role);
+            read(
+                network
+                    .with_context(|| format!("this model has no {role} network; export a checkpoint that has one"))?,
+            )
+        })
+    }
+
+    pub fn weights(&mut self, role: Role) -> Result<Weights> {
+        self.read(role, Component::weights)
+    }
+
+    /// Checks all the weights now, for work that reads them without asking here.
+    pub fn check_weights(&mut self) -> Result<()> {
+        let roles: Vec<Role> = self.bundle.networks().map(|network| network.role).collect();
+        roles.into_iter().try_for_each(|role| self.weights(role).map(drop))
     }
 
     /// The network, started for `count` images at a time unless it is already running. With little
@@ -28,15 +59,16 @@ impl Networks {
         if self.device.low_memory {
             self.running.clear();
         }
-        let running = running.map_or_else(
-            || -> Result<_> {
-                let network = self.bundle.networks().find(|network| network.role == role);
-                let network = network
-                    .with_context(|| format!("this model has no {role} network; export a checkpoint that has one"))?;
-                Ok((signature.clone(), backend::load(network, &signature, count, &self.device, &self.progress)?))
-            },
-            Ok,
-        )?;
+        let running = match running {
+            Some(running) => running,
+            None => {
+                let device = self.device.clone();
+                let progress = self.progress.clone();
+                let network =
+                    self.read(role, |network| backend::load(network, &signature, count, &device, &progress))?;
+                (signature, network)
+            }
+        };
         Ok(self.running.entry(role).or_insert(running).1.as_mut())
     }
 
@@ -46,7 +78,7 @@ impl Networks {
         let mut output = vec![0.0; signature.output_len(0)];
         self.progress.check()?;
         self.get(role, signature, 1)?.run(&[input], &mut [&mut output])?;
-        anyhow::ensure!(
+        ensure!(
             output.iter().all(|value| value.is_finite()),
             "the {role} network returned NaN or infinity; try --precision f32"
         );

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{Guidance, Pipeline};
+use crate::Sampler;
 use crate::bundle::Role;
 use crate::error::require;
 
@@ -60,8 +61,8 @@ impl Pipeline {
     }
 
     /// The guidance scale in use, if the model takes a prompt. Up to 1 there is no guidance, as in diffusers.
-    pub(crate) fn cfg_scale(&self, wanted: Option<f64>) -> Result<Option<f64>> {
-        let own = self.manifest().text.as_ref().map(|_| self.manifest().defaults.clone().unwrap_or_default().cfg_scale);
+    pub(crate) fn cfg_scale(&self, wanted: Option<f64>, sampler: Sampler) -> Result<Option<f64>> {
+        let own = self.manifest().text.as_ref().map(|_| self.defaults(sampler).unwrap_or_default().cfg_scale);
         require!(
             wanted.is_none() || own.is_some(),
             "--cfg-scale needs a model that takes a prompt, which this one does not"

@@ -6,7 +6,7 @@ use ndarray::Array2;
 use super::guide::{Guidance, Variances};
 use super::{Pipeline, Request};
 use crate::InvalidRequest;
-use crate::bundle::tables;
+use crate::bundle::{cache, tables};
 use crate::error::require;
 use crate::process::Blur;
 use crate::sampler::{Choices, CleanVariances, FittedSolver, Plan, Sampler, Variance};
@@ -19,6 +19,8 @@ pub struct Recipe {
     pub choices: Choices,
     pub cfg_scale: Option<f64>,
     pub plan: Plan,
+    /// What tells its fitted solver from others, if it has one.
+    pub solver_key: Option<String>,
     pub variances: Option<Variances>,
     pub guidance: Option<Guidance>,
 }
@@ -26,11 +28,8 @@ pub struct Recipe {
 impl Recipe {
     /// Refuses a request that the model cannot serve, and then encodes its prompts and its image.
     pub fn new(request: &Request, model: &mut Pipeline) -> Result<Self> {
-        let cfg_scale = model.cfg_scale(request.cfg_scale)?;
-        let (choices, mut plan) = plan(request.choices()?, model, cfg_scale)?;
-        if model.manifest().latent.is_some() && !model.schedule().config().clip_sample {
-            plan.clip = f64::INFINITY;
-        }
+        let cfg_scale = model.cfg_scale(request.cfg_scale, request.sampler)?;
+        let Planned { choices, mut plan, solver_key } = plan(request.choices()?, model, cfg_scale)?;
         let variances = choices.variance.map(|variance| variances(variance, model, cfg_scale)).transpose()?;
         check_start(request, model.shape())?;
         let guidance = model.guidance([request.prompt.as_deref(), request.negative_prompt.as_deref()], cfg_scale)?;
@@ -42,7 +41,7 @@ impl Recipe {
             plan.kept = kept_values(mask, model.sample_shape());
         }
         model.networks.stop_encoders();
-        Ok(Self { choices, cfg_scale, plan, variances, guidance })
+        Ok(Self { choices, cfg_scale, plan, solver_key, variances, guidance })
     }
 
     /// The head that the network must compute too.
@@ -51,19 +50,43 @@ impl Recipe {
     }
 }
 
-fn plan(mut choices: Choices, model: &Pipeline, cfg_scale: Option<f64>) -> Result<(Choices, Plan)> {
-    let (schedule, shape, defaults) = (model.schedule(), model.sample_shape(), model.manifest().defaults.as_ref());
+pub struct Solver {
+    plan: Plan,
+    pub key: String,
+}
+
+/// The fitted solver for this many steps, if the model has one.
+pub fn fitted_solver(model: &Pipeline, steps: usize, cfg_scale: Option<f64>) -> Result<Option<Solver>> {
+    model.tables().find(&tables::solver_name(steps, cfg_scale), |solver: FittedSolver| {
+        ensure!(solver.times.len() == steps, "it has {} times", solver.times.len());
+        let weights = solver.weights.concat().concat();
+        let filter = solver.calm.map_or([0.0; 2], |calm| [calm.threshold, calm.strength]);
+        let key = cache::key(&[bytemuck::cast_slice(&weights), bytemuck::cast_slice(&filter)]);
+        Ok(Solver { plan: solver.plan(model.schedule(), model.sample_shape())?, key })
+    })
+}
+
+struct Planned {
+    choices: Choices,
+    plan: Plan,
+    solver_key: Option<String>,
+}
+
+fn plan(mut choices: Choices, model: &Pipeline, cfg_scale: Option<f64>) -> Result<Planned> {
+    let stock = |(choices, plan)| Planned { choices, plan, solver_key: None };
+    let (schedule, shape, defaults) = (model.schedule(), model.sample_shape(), model.defaults(choices.sampler));
     if let Some(blur) = Blur::new(schedule, shape) {
-        return choices.plan_blurring(schedule, blur);
+        return choices.plan_blurring(schedule, blur).map(stock);
     }
     if choices.allows_fitted() {
-        let steps = choices.steps.unwrap_or(defaults.map_or(FITTED_STEPS, |defaults| defaults.steps.min(FITTED_STEPS)));
-        let plan = model.tables().find(&tables::solver_name(steps, cfg_scale), |solver: FittedSolver| {
-            ensure!(solver.times.len() == steps, "it has {} times", solver.times.len());
-            solver.plan(schedule, shape)
-        })?;
-        if let Some(plan) = plan {
-            return Ok((Choices { sampler: Sampler::Fitted, steps: Some(steps), ..choices }, plan));
+        let usual = defaults.as_ref().map_or(FITTED_STEPS, |defaults| defaults.steps.min(FITTED_STEPS));
+        let steps = match choices.steps {
+            Some(steps) => steps,
+            None => model.tables().tuned_steps(usual, cfg_scale)?.unwrap_or(usual),
+        };
+        if let Some(Solver { plan, key }) = fitted_solver(model, steps, cfg_scale)? {
+            let choices = Choices { sampler: Sampler::Fitted, steps: Some(steps), ..choices };
+            return Ok(Planned { choices, plan, solver_key: Some(key) });
         }
         require!(
             choices.sampler == Sampler::Auto,
@@ -74,7 +97,7 @@ fn plan(mut choices: Choices, model: &Pipeline, cfg_scale: Option<f64>) -> Resul
         choices.sampler = if choices.sampler == Sampler::Auto { defaults.sampler } else { choices.sampler };
         choices.usual_steps = Some(defaults.steps);
     }
-    choices.plan(schedule)
+    choices.plan(schedule).map(stock)
 }
 
 fn variances(variance: Variance, model: &Pipeline, cfg_scale: Option<f64>) -> Result<Variances> {

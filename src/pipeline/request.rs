@@ -16,14 +16,14 @@ pub struct Request {
     pub count: usize,
     /// Image `i` gets the noise of `torch.manual_seed(seed + i)`.
     pub seed: u64,
-    /// The exact number of network evaluations for each image. By default it is 10 where a fitted
-    /// solver makes them, and otherwise 20 or the nearest count that the sampler can make.
+    /// The exact number of network evaluations for each image. By default it is that of a solver that the
+    /// user has tuned, the model's own, 10 for a shipped solver, or the nearest to 20 that the sampler can make.
     pub steps: Option<usize>,
     /// The way from noise to image.
     pub sampler: Sampler,
     /// The time grid, if not the sampler's usual one.
     pub spacing: Option<Spacing>,
-    /// The noise that `ddim` (0 by default) or `sde` (1 by default) adds.
+    /// The noise that `ddim` and `tcd` (0 by default), or `euler-a` and `sde` (1 by default), add.
     pub eta: Option<f64>,
     /// The degree of the polynomial in `deis`, `deis-rho-ab` or `ipndm` (3 by default).
     pub degree: Option<usize>,

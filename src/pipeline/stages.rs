@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ndarray::{Array4, ArrayView3, Axis};
 
 use super::networks::Networks;
@@ -11,11 +11,11 @@ use super::prompt::Tokenizer;
 use super::{Guide, LoadOptions, Recipe, Request};
 use crate::backend::{Backend, DeviceOptions, Network};
 use crate::bundle::tables::Tables;
-use crate::bundle::{Bundle, Manifest, Role};
+use crate::bundle::{Assumption, Bundle, Defaults, Manifest, Role};
 use crate::error::require;
-use crate::export::{Source, derive};
+use crate::export::{Base, Origin};
 use crate::process::{Schedule, ScheduleConfig};
-use crate::sampler::{Denoiser, Executor, Generator, Variance};
+use crate::sampler::{Denoiser, Executor, Generator, Sampler, Variance};
 use crate::{InvalidRequest, NotFinite, Precision, Progress, Stage};
 
 /// The most values that are held at once: a gigabyte of them.
@@ -29,6 +29,9 @@ pub struct Pipeline {
     pub(super) networks: Networks,
     pub(super) tokenizer: Option<Tokenizer>,
     schedule: Schedule,
+    defaults: Option<Defaults>,
+    /// Whether some of the schedule is a guess.
+    is_assumed: bool,
     sample_shape: [usize; 3],
 }
 
@@ -40,19 +43,38 @@ pub struct Hooks<'a> {
     pub watcher: Option<&'a mut Watcher<'a>>,
 }
 
+/// A network that is run on another schedule than its own makes values far beyond an image's.
+#[derive(Clone, Copy)]
+pub struct RangeCheck;
+
+impl RangeCheck {
+    pub fn check(self, image: ArrayView3<f32>) -> Result<()> {
+        const FAR: f32 = 2.0;
+        const MOST_PERCENT: usize = 2;
+        let percent = 100 * image.iter().filter(|value| value.abs() > FAR).count() / image.len();
+        ensure!(
+            percent < MOST_PERCENT,
+            "{percent}% of the image's values are far outside -1 to 1, so the assumed schedule is not this model's; state the one that it was trained on with --prediction and --beta-schedule (or --beta-start and --beta-end), or with --scheduler-config"
+        );
+        Ok(())
+    }
+}
+
 pub(super) fn schedule(config: ScheduleConfig) -> Result<Schedule> {
     Ok(Schedule::new(config).map_err(|error| InvalidRequest(error.to_string()))?)
 }
 
 impl Pipeline {
     pub fn load(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
-        options.device.check()?;
-        Self::from_bundle(Source::find(model.as_ref())?.bundle(&options.progress)?, options)
+        Self::open(Base::Model(model.as_ref().into()), options)
     }
 
-    pub fn from_bundle(mut bundle: Bundle, options: LoadOptions) -> Result<Self> {
-        let LoadOptions { mut device, progress, .. } = options;
-        let manifest = bundle.manifest();
+    pub fn open(base: Base, options: LoadOptions) -> Result<Self> {
+        let LoadOptions { mut device, progress, lora, vae, .. } = options;
+        device.check()?;
+        let origin = Origin { base, lora, vae };
+        let bundle = origin.open(&progress)?;
+        let mut manifest = bundle.manifest().clone();
         let mut shape = manifest.image_shape(manifest.sample_shape);
         for (side, wanted, option) in [(1, options.height, "--height"), (2, options.width, "--width")] {
             let (own, wanted) = (shape[side], wanted.unwrap_or(shape[side]));
@@ -64,17 +86,20 @@ impl Pipeline {
             shape[side] = wanted;
         }
         let sample_shape = [manifest.sample_shape[0], shape[1] / manifest.factor(), shape[2] / manifest.factor()];
-        let schedule = schedule(options.schedule.apply(&manifest.schedule)?)?;
+        options.schedule.apply(&mut manifest)?;
+        let schedule = schedule(manifest.schedule)?;
+        manifest.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
         if device.backend == Backend::Cpu && !device.low_memory {
             device.low_memory = super::memory::is_short(manifest.parameters, shape, device.precision, &progress);
         }
-        if let Some(adapter) = &options.lora {
-            bundle = derive::with_adapter(&bundle, adapter)?;
-        }
-        if let Some(autoencoder) = &options.vae {
-            bundle = derive::with_autoencoder(&bundle, autoencoder, &progress)?;
-        }
-        Ok(Self { networks: Networks::new(bundle, device, progress), tokenizer: None, schedule, sample_shape })
+        Ok(Self {
+            networks: Networks::new(bundle, Some(origin), device, progress),
+            tokenizer: None,
+            schedule,
+            defaults: manifest.defaults,
+            is_assumed: manifest.assumed.iter().any(Assumption::is_about_schedule),
+            sample_shape,
+        })
     }
 
     /// What the model's bundle says about it.
@@ -98,6 +123,22 @@ impl Pipeline {
 
     pub fn schedule(&self) -> &Schedule {
         &self.schedule
+    }
+
+    /// The settings for what a request with this sampler leaves open.
+    pub fn defaults(&self, sampler: Sampler) -> Option<Defaults> {
+        let is_distilled = self.defaults.as_ref().is_some_and(|defaults| defaults.sampler.is_for_distilled());
+        // Such a sampler on another model means that an adapter has distilled it.
+        if sampler.is_for_distilled() && !is_distilled {
+            Some(Defaults::distilled(sampler))
+        } else {
+            self.defaults.clone()
+        }
+    }
+
+    /// What shows a wrong guess, if some of the schedule is one.
+    pub fn range_check(&self) -> Option<RangeCheck> {
+        self.is_assumed.then_some(RangeCheck)
     }
 
     pub fn bundle(&self) -> &Bundle {
@@ -126,10 +167,11 @@ impl Pipeline {
         self.networks.get(Role::Denoiser, signature, count)
     }
 
-    /// Replaces the bundle by one of the same shape, and the schedule.
+    /// For training: replaces the schedule, and the bundle by one of the same shape whose weights are checked.
     pub fn change(&mut self, bundle: Bundle, config: &ScheduleConfig) -> Result<()> {
         self.schedule = schedule(config.clone())?;
-        self.networks = Networks::new(bundle, self.device().clone(), self.progress().clone());
+        self.is_assumed = false;
+        self.networks = Networks::new(bundle, None, self.device().clone(), self.progress().clone());
         Ok(())
     }
 
@@ -169,6 +211,7 @@ impl Pipeline {
         let (count, steps, is_shown) = (request.count, recipe.plan.levels.len(), stand_in.is_none());
         let group = (GROUP_PIXELS / (shape[1] * shape[2])).clamp(1, GROUP).min(count);
         let mut executor = Executor::new(&recipe.plan, sample_len, group);
+        let mut range = self.range_check();
         for first in (0..count).step_by(group) {
             let network: &mut dyn Network = match &mut stand_in {
                 Some(network) => &mut **network,
@@ -214,7 +257,12 @@ impl Pipeline {
                     let kept = image.iter_mut().zip(start).zip(mask.iter().cycle()).filter(|(_, repaints)| !**repaints);
                     kept.for_each(|((pixel, start), _)| *pixel = *start);
                 }
-                receive(number, ArrayView3::from_shape(shape, &image)?)?;
+                let image = ArrayView3::from_shape(shape, &image)?;
+                receive(number, image)?;
+                if let Some(Err(fault)) = range.map(|range| range.check(image)) {
+                    progress.note(&fault.to_string());
+                    range = None;
+                }
             }
         }
         Ok(())

@@ -90,7 +90,7 @@ pub struct ScheduleConfig {
     pub rescale_betas_zero_snr: bool,
     /// What the network predicts.
     pub prediction_type: Prediction,
-    /// Whether `ddim` and `ddpm` clip their estimate of the clean image.
+    /// Whether `ddim`, `ddpm` and `lcm` clip their estimate of the clean image.
     pub clip_sample: bool,
     /// The bound that they clip to.
     pub clip_sample_range: f64,
@@ -100,6 +100,12 @@ pub struct ScheduleConfig {
     pub set_alpha_to_one: bool,
     /// The noise that `ddpm` adds.
     pub variance_type: VarianceType,
+    /// The steps of the grid that `lcm` and `tcd` take their times from, as the model was distilled.
+    #[serde(skip_serializing_if = "is_usual_grid")]
+    pub original_inference_steps: usize,
+    /// What `lcm` multiplies a timestep by in its boundary condition.
+    #[serde(skip_serializing_if = "is_usual_scaling")]
+    pub timestep_scaling: f64,
     /// For blurring diffusion, the blur's final standard deviation in pixels. That process has its
     /// own noise levels, so the betas do not apply.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -121,7 +127,34 @@ impl Default for ScheduleConfig {
             steps_offset: 0,
             set_alpha_to_one: true,
             variance_type: VarianceType::FixedSmall,
+            original_inference_steps: 50,
+            timestep_scaling: 10.0,
             blur: None,
+        }
+    }
+}
+
+fn is_usual_grid(steps: &usize) -> bool {
+    *steps == ScheduleConfig::default().original_inference_steps
+}
+
+fn is_usual_scaling(scaling: &f64) -> bool {
+    *scaling == ScheduleConfig::default().timestep_scaling
+}
+
+impl ScheduleConfig {
+    /// Without the conventions of single samplers: all that training and `tune` depend on.
+    pub(crate) fn process(&self) -> Self {
+        Self {
+            num_train_timesteps: self.num_train_timesteps,
+            beta_schedule: self.beta_schedule,
+            beta_start: self.beta_start,
+            beta_end: self.beta_end,
+            trained_betas: self.trained_betas.clone(),
+            rescale_betas_zero_snr: self.rescale_betas_zero_snr,
+            prediction_type: self.prediction_type,
+            blur: self.blur,
+            ..Self::default()
         }
     }
 }

@@ -23,15 +23,19 @@ pub enum Spacing {
     Trailing,
     /// diffusers' whole steps, spread from the last to zero.
     Linspace,
+    /// Among the steps that a consistency model was distilled on.
+    Distilled,
 }
 
-/// diffusers' two families of schedulers give the same spacing different points.
+/// diffusers' families of schedulers give the same spacing different points.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
     /// As `DDIMScheduler` and `DDPMScheduler`: `leading` and `linspace` evaluate at step 0.
     Ancestral,
     /// As `DPMSolverMultistepScheduler` and `UniPCMultistepScheduler`.
     Multistep,
+    /// As `EulerDiscreteScheduler`: `Ancestral`'s points, but `linspace` and `karras` are not rounded.
+    Euler,
     /// As `Multistep` for whole steps, but every grid ends at step 0, where λ is finite.
     Ode,
 }
@@ -48,6 +52,7 @@ impl Spacing {
         };
         let karras =
             |segments| spread(segments, |level| level.rho().powf(1.0 / 7.0), &|root| schedule.at_rho(root.powi(7)));
+        let end = if rounding == Rounding::Ode { bottom } else { Level::CLEAN };
         match self {
             Self::Logsnr => spread(segments, Level::lambda, &|lambda| schedule.at_lambda(lambda)),
             Self::Quadratic => {
@@ -63,9 +68,25 @@ impl Spacing {
                 levels.push(Level::CLEAN);
                 levels
             }
+            Self::Karras if rounding == Rounding::Euler => {
+                let levels = karras(segments - 1).into_iter().map(|level| with_time_by_lambda(schedule, level));
+                levels.chain([Level::CLEAN]).collect()
+            }
             Self::Karras => karras(segments),
+            Self::Linspace if rounding == Rounding::Euler && segments > 1 => {
+                let indices = (0..segments).rev().map(|point| point as f64 * top.index / (segments - 1) as f64);
+                indices.map(|index| with_linear_rho(schedule, index)).chain([Level::CLEAN]).collect()
+            }
+            Self::Distilled => {
+                let grid_steps = schedule.config().original_inference_steps.min(schedule.len());
+                let stride = schedule.len() / grid_steps;
+                let points = (grid_steps * span / schedule.len()).max(1);
+                // NumPy's `linspace` multiplies a rounded step, which decides where a product is whole.
+                let skipped = (0..segments).map(|step| (step as f64 * (points as f64 / segments as f64)) as usize);
+                let indices = skipped.map(|skipped| ((points - skipped) * stride - 1) as f64);
+                indices.map(|index| schedule.at(index)).chain([end]).collect()
+            }
             Self::Leading | Self::Trailing | Self::Linspace => {
-                let end = if rounding == Rounding::Ode { bottom } else { Level::CLEAN };
                 let indices = (0..segments).map(|step| self.whole_index(schedule, span, step, segments, rounding));
                 indices.map(|index| schedule.at(index)).chain([end]).collect()
             }
@@ -75,7 +96,7 @@ impl Spacing {
     fn whole_index(self, schedule: &Schedule, span: usize, step: usize, steps: usize, rounding: Rounding) -> f64 {
         let top = schedule.top().min(span - 1);
         let (points, range) = match rounding {
-            Rounding::Ancestral => (steps, span),
+            Rounding::Ancestral | Rounding::Euler => (steps, span),
             _ => (steps + 1, top + 1),
         };
         let remaining = points - 1 - step;
@@ -94,4 +115,19 @@ impl Spacing {
             }
         }
     }
+}
+
+/// The level at a fractional index if ρ is linear between whole ones.
+fn with_linear_rho(schedule: &Schedule, index: f64) -> Level {
+    let below = schedule.at(index.floor()).rho();
+    let above = schedule.at(index.ceil()).rho();
+    Level::from_rho(index, below + index.fract() * (above - below))
+}
+
+/// The same noise, at the time that it has if λ is linear between whole indices.
+fn with_time_by_lambda(schedule: &Schedule, level: Level) -> Level {
+    let below = schedule.at(level.index.floor().clamp(0.0, (schedule.len() - 2) as f64));
+    let above = schedule.at(below.index + 1.0);
+    let share = (level.lambda() - below.lambda()) / (above.lambda() - below.lambda());
+    Level { index: below.index + share.clamp(0.0, 1.0), ..level }
 }

@@ -23,6 +23,11 @@ pub struct Level {
 impl Level {
     pub const CLEAN: Self = Self { index: -1.0, alpha: 1.0, sigma: 0.0 };
 
+    /// The level with this noise-to-signal ratio, at which the network is told `index`.
+    pub fn from_rho(index: f64, rho: f64) -> Self {
+        Self { index, alpha: 1.0 / rho.hypot(1.0), sigma: rho / rho.hypot(1.0) }
+    }
+
     pub fn lambda(self) -> f64 {
         -self.rho().ln()
     }
@@ -52,6 +57,8 @@ impl Schedule {
             "clip_sample_range is {}, but must be positive",
             config.clip_sample_range
         );
+        ensure!(config.original_inference_steps > 0, "original_inference_steps is 0, but must be positive");
+        ensure!(config.timestep_scaling > 0.0, "timestep_scaling is {}, but must be positive", config.timestep_scaling);
         if let Some(blur) = config.blur {
             ensure!((0.0..=MOST_BLUR).contains(&blur), "blur is {blur}, but must be from 0 to {MOST_BLUR}");
             ensure!(config.prediction_type == Prediction::Epsilon, "blurring needs a network that predicts epsilon");

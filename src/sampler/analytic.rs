@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::ddim::posterior_deviation;
-use super::plan::Term::{Clipped, Fresh, State};
-use super::plan::{Spread, Step, each_step};
+use super::plan::Term::{Fresh, State};
+use super::plan::{Spread, Step, Term, each_step};
 use crate::process::Level;
 
-/// DDIM's mean on the clipped x̂₀, and the spread of the noise that each step adds to it.
-pub fn steps(levels: &[Level], eta: f64) -> (Vec<Step>, Vec<Spread>) {
+/// DDIM's mean, and the spread of the noise that each step adds to it. `clean` is [`Term::Clean`] or [`Term::Clipped`].
+pub fn steps(levels: &[Level], eta: f64, clean: fn(usize) -> Term) -> (Vec<Step>, Vec<Spread>) {
     let (count, mut spreads) = (levels.len() - 1, Vec::new());
     let steps = each_step(levels, |n, s, t| {
         let r = eta * posterior_deviation(s, t);
@@ -20,7 +20,7 @@ pub fn steps(levels: &[Level], eta: f64) -> (Vec<Step>, Vec<Spread>) {
         // The last step removes only a grey level or two of noise, and adds none.
         let cap = if n + 2 == count { (1.0 + eta) * 2.0 / 255.0 * FRAC_PI_2.sqrt() } else { f64::INFINITY };
         spreads.push(Spread { floor: r * r, slope: of_clean * of_clean, cap });
-        of_state * State(n) + of_clean * Clipped(n) + f64::from(n + 1 < count) * Fresh(n)
+        of_state * State(n) + of_clean * clean(n) + f64::from(n + 1 < count) * Fresh(n)
     });
     (steps, spreads)
 }

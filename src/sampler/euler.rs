@@ -1,16 +1,15 @@
-//! Euler–Maruyama steps in time on the reverse SDE with noise level κ (Song et al. 2021).
-//! κ = 0 is Euler's method on the probability-flow ODE.
+//! Euler's method in the noise-to-signal ratio ρ, which k-diffusion calls σ (Karras et al. 2022), and its
+//! ancestral form. With v = x/α the ODE is dv/dρ = ε.
 
 use super::plan::Term::{Fresh, Noise, State};
 use super::plan::{Step, each_step};
-use crate::process::{Level, Schedule};
+use crate::process::Level;
 
-pub fn steps(schedule: &Schedule, levels: &[Level], kappa: f64) -> Vec<Step> {
+/// With `eta` above 0, each step goes further down than the next level, and adds noise to come back up to it.
+pub fn steps(levels: &[Level], eta: f64) -> Vec<Step> {
     each_step(levels, |n, s, t| {
-        // With α² + σ² = 1, the diffusion g² is −2f.
-        let f_dt = schedule.drift(s.index) * (t.index - s.index);
-        // No later step could remove the noise, so the last one returns its mean.
-        let deviation = if n + 2 == levels.len() { 0.0 } else { kappa * (2.0 * f_dt).sqrt() };
-        (1.0 + f_dt) * State(n) - (1.0 + kappa * kappa) * f_dt / s.sigma * Noise(n) + deviation * Fresh(n)
+        let up = eta * t.rho() * (1.0 - (t.rho() / s.rho()).powi(2)).sqrt();
+        let down = (t.rho().powi(2) - up * up).max(0.0).sqrt();
+        t.alpha * (1.0 / s.alpha * State(n) + (down - s.rho()) * Noise(n) + up * Fresh(n))
     })
 }

@@ -5,7 +5,7 @@ use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
 use super::blurring::Blurring;
 use super::plan::{Plan, Step, Term};
-use super::{analytic, ddim, ddpm, deis, dpm_multistep, dpm_solver, euler, ipndm, unipc};
+use super::{analytic, ddim, ddpm, deis, dpm_multistep, dpm_solver, euler, ipndm, lcm, sde, tcd, unipc};
 use crate::InvalidRequest;
 use crate::error::require;
 use crate::process::{Blur, Level, Rounding, Schedule, Spacing};
@@ -36,10 +36,16 @@ pub enum Sampler {
     Ddpm,
     /// DDIM; eta from 0 to 1 adds noise.
     Ddim,
-    /// Euler steps on the probability-flow ODE.
+    /// Euler steps in sigma, as in k-diffusion and diffusers.
     Euler,
-    /// Euler–Maruyama steps on the reverse SDE, with eta as its noise level.
+    /// Ancestral Euler steps; eta from 0 to 1 scales their noise.
+    EulerA,
+    /// Euler–Maruyama steps in time on the reverse SDE, with eta as its noise level.
     Sde,
+    /// For a latent consistency model, or its adapter.
+    Lcm,
+    /// For a model made by trajectory consistency distillation; eta from 0 to 1 adds noise.
+    Tcd,
     /// Single-step DPM-Solver of order 2.
     #[strum(serialize = "dpm-solver-2")]
     #[serde(rename = "dpm-solver-2")]
@@ -101,9 +107,15 @@ impl Sampler {
         match self {
             Self::DpmSolver2 | Self::DpmSolver3 => Spacing::Logsnr,
             Self::Deis | Self::DeisRhoAb | Self::DeisRhoRk => Spacing::Quadratic,
-            Self::Euler | Self::Sde | Self::Ipndm => Spacing::Uniform,
+            Self::Sde | Self::Ipndm => Spacing::Uniform,
+            Self::Lcm | Self::Tcd => Spacing::Distilled,
             _ => Spacing::Trailing,
         }
+    }
+
+    /// Whether it is for models that were distilled to a few unguided steps.
+    pub(crate) fn is_for_distilled(self) -> bool {
+        self.default_spacing() == Spacing::Distilled
     }
 
     fn has_degree(self) -> bool {
@@ -113,7 +125,8 @@ impl Sampler {
     /// The default and the largest eta, for a sampler that takes one.
     fn eta(self) -> Option<(f64, f64)> {
         match self {
-            Self::Ddim => Some((0.0, 1.0)),
+            Self::Ddim | Self::Tcd => Some((0.0, 1.0)),
+            Self::EulerA => Some((1.0, 1.0)),
             Self::Sde => Some((1.0, 100.0)),
             _ => None,
         }
@@ -145,18 +158,18 @@ impl Choices {
 
     /// Whether a fitted solver can honour every option.
     pub fn allows_fitted(self) -> bool {
-        matches!(self.sampler, Sampler::Auto | Sampler::Fitted) && self.spacing.is_none() && self.strength.is_none()
+        matches!(self.sampler, Sampler::Auto | Sampler::Fitted)
+            && self.spacing.is_none()
+            && self.strength.or(self.eta).is_none()
     }
 
     /// Refuses an option that is out of range, or that the sampler would ignore.
     pub fn checked(self) -> Result<Self> {
         let sampler = self.sampler;
         require!(self.steps != Some(0), "--steps is 0, but must be at least 1");
-        if let Some(eta) = self.eta {
-            let (_, largest) = sampler
-                .eta()
-                .ok_or(InvalidRequest(format!("--eta applies to --sampler ddim and sde, not {sampler}")))?;
-            require!((0.0..=largest).contains(&eta), "--eta is {eta}, but {sampler} takes 0 to {largest}");
+        // A model's own sampler may take an eta, so that of `auto` is checked once the model is known.
+        if sampler != Sampler::Auto {
+            self.check_eta()?;
         }
         if let Some(degree) = self.degree {
             require!(sampler.has_degree(), "--degree applies to --sampler deis, deis-rho-ab and ipndm, not {sampler}");
@@ -176,9 +189,19 @@ impl Choices {
         Ok(self)
     }
 
+    fn check_eta(self) -> Result<()> {
+        let Self { sampler, eta: Some(eta), .. } = self else { return Ok(()) };
+        let misplaced =
+            || InvalidRequest(format!("--eta applies to --sampler ddim, euler-a, sde and tcd, not {sampler}"));
+        let (_, largest) = sampler.eta().ok_or_else(misplaced)?;
+        require!((0.0..=largest).contains(&eta), "--eta is {eta}, but {sampler} takes 0 to {largest}");
+        Ok(())
+    }
+
     /// Plans the one sampler of blurring diffusion.
     pub fn plan_blurring(self, schedule: &Schedule, blur: Blur) -> Result<(Self, Plan)> {
         const BLURRING_STEPS: usize = 100;
+        self.check_eta()?;
         require!(
             matches!(self.sampler, Sampler::Auto | Sampler::Ddpm) && self.variance.is_none() && self.strength.is_none(),
             "this model is of blurring diffusion, which takes only --sampler ddpm, and neither --variance nor --init-image"
@@ -194,6 +217,7 @@ impl Choices {
 
     /// Makes the open choices for a stock sampler, and plans it.
     pub fn plan(self, schedule: &Schedule) -> Result<(Self, Plan)> {
+        self.check_eta()?;
         let (wanted, most) =
             (self.steps.unwrap_or(self.usual_steps.unwrap_or(STOCK_STEPS).clamp(1, schedule.len())), schedule.len());
         require!(wanted <= most, "--steps is {wanted}, but this model takes 1 to {most}");
@@ -226,12 +250,15 @@ impl Choices {
         }
 
         let (steps, spreads) = match self.variance {
-            Some(_) => analytic::steps(&levels, eta.unwrap_or(1.0)),
+            Some(_) => analytic::steps(&levels, eta.unwrap_or(1.0), clean_term(schedule)),
             None => (made.steps(schedule, &levels, count), Vec::new()),
         };
         let mut plan = Plan { spreads, ..Plan::new(schedule, steps) };
         if self.strength.is_some() {
             plan.states[0] = vec![levels[0].alpha * Term::Given + levels[0].sigma * Term::Start];
+        } else if matches!(sampler, Sampler::Euler | Sampler::EulerA) && spacing != Spacing::Leading {
+            // These start from ρ times the noise, where the others start from √(1 + ρ²) times it.
+            plan.states[0] = vec![levels[0].sigma * Term::Start];
         }
         Ok((Self { steps: Some(count), ..made }, plan))
     }
@@ -243,7 +270,8 @@ impl Choices {
     /// The ends of the sampler's segments, or `None` if it cannot make `count` evaluations.
     fn levels(self, schedule: &Schedule, spacing: Spacing, count: usize) -> Option<Vec<Level>> {
         let (segments, rounding) = match self.sampler {
-            Sampler::Ddim | Sampler::Ddpm => (count, Rounding::Ancestral),
+            Sampler::Ddim | Sampler::Ddpm | Sampler::Lcm | Sampler::Tcd => (count, Rounding::Ancestral),
+            Sampler::Euler | Sampler::EulerA => (count, Rounding::Euler),
             Sampler::DpmMultistep2 | Sampler::DpmMultistep3 | Sampler::Unipc => (count, Rounding::Multistep),
             Sampler::DpmSolver2 | Sampler::DpmSolver3 => (self.dpm_orders(count).len(), Rounding::Ode),
             Sampler::DeisRhoRk => (count.is_multiple_of(3).then_some(count / 3)?, Rounding::Ode),
@@ -251,6 +279,10 @@ impl Choices {
         };
         let span = ((self.strength.unwrap_or(1.0) * schedule.len() as f64).round() as usize).max(2);
         let mut levels = spacing.levels(schedule, span, segments, rounding);
+        // A consistency model's last step always goes to the image.
+        if self.sampler.is_for_distilled() {
+            levels[segments] = Level::CLEAN;
+        }
         if !levels.is_sorted_by(|noisier, cleaner| noisier.index > cleaner.index) {
             return None;
         }
@@ -263,12 +295,15 @@ impl Choices {
     }
 
     fn steps(self, schedule: &Schedule, levels: &[Level], count: usize) -> Vec<Step> {
-        let clean = if schedule.config().clip_sample { Term::Clipped } else { Term::Clean };
+        let clean = clean_term(schedule);
         let (eta, degree) = (self.eta.unwrap_or(0.0), self.degree.unwrap_or(0));
         match self.sampler {
             Sampler::Ddpm => ddpm::steps(levels, schedule.config().variance_type, clean),
             Sampler::Ddim => ddim::steps(levels, eta, clean),
-            Sampler::Euler | Sampler::Sde => euler::steps(schedule, levels, eta),
+            Sampler::Euler | Sampler::EulerA => euler::steps(levels, eta),
+            Sampler::Sde => sde::steps(schedule, levels, eta),
+            Sampler::Lcm => lcm::steps(levels, schedule.config().timestep_scaling, clean),
+            Sampler::Tcd => tcd::steps(schedule, levels, eta),
             Sampler::DpmSolver2 | Sampler::DpmSolver3 => dpm_solver::steps(schedule, levels, &self.dpm_orders(count)),
             Sampler::DpmMultistep2 => dpm_multistep::steps(levels, 2),
             Sampler::DpmMultistep3 => dpm_multistep::steps(levels, 3),
@@ -280,6 +315,11 @@ impl Choices {
             Sampler::Auto | Sampler::Fitted => unreachable!("{} is not a stock sampler", self.sampler),
         }
     }
+}
+
+/// x̂₀, clipped if the checkpoint says so.
+fn clean_term(schedule: &Schedule) -> fn(usize) -> Term {
+    if schedule.config().clip_sample { Term::Clipped } else { Term::Clean }
 }
 
 /// The winners in `docs/samplers.md`.

@@ -12,9 +12,12 @@ mod euler;
 mod executor;
 mod fitted;
 mod ipndm;
+mod lcm;
 mod method;
 mod noise;
 mod plan;
+mod sde;
+mod tcd;
 mod unipc;
 
 #[cfg(test)]

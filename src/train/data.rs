@@ -12,8 +12,9 @@ use half::vec::HalfFloatVecExt;
 
 use super::Training;
 use crate::bundle::files;
+use crate::pipeline::Pipeline;
 use crate::pipeline::album::Album;
-use crate::pipeline::{Pipeline, photo};
+use crate::pipeline::photo::{Decoding, Photo};
 use crate::sampler::Generator;
 
 const MOST_HELD_OUT: usize = 32;
@@ -62,17 +63,18 @@ pub struct Dataset {
 
 impl Dataset {
     /// `near` is a folder on the disk that is to hold the decoded pictures.
-    pub fn read(model: &mut Pipeline, training: &Training, near: &Path) -> Result<Self> {
+    pub fn read(model: &mut Pipeline, training: &Training, decoding: Decoding, near: &Path) -> Result<Self> {
         let shared = training.prompt.as_ref().map(|prompt| model.token_ids(prompt, "--prompt")).transpose()?;
         let has_captions = model.manifest().text.is_some() && shared.is_none();
         let album = Album::list(&training.data, has_captions)?;
         // A caption that is missing or too long ends the run before any picture is encoded.
         let captions = album.paths.iter().filter(|_| has_captions).map(|path| {
-            read_caption(model, path).or_else(|error| photo::open(path).map_or(Ok(Default::default()), |_| Err(error)))
+            read_caption(model, path)
+                .or_else(|error| Photo::open(path, decoding).map_or(Ok(Default::default()), |_| Err(error)))
         });
         let (captions, mut used) = (captions.collect::<Result<Vec<_>>>()?, Vec::new());
         let (mut images, mut contexts, mut hasher) = (Records::new(near)?, Records::new(near)?, blake3::Hasher::new());
-        album.read(model, |model, number, image| {
+        album.read(model, decoding, |model, number, image| {
             hasher.update(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(&image)));
             if let Some(caption @ (_, ids)) = captions.get(number) {
                 hasher.update(bytemuck::cast_slice(ids));

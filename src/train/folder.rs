@@ -10,13 +10,14 @@ use super::options::Identity;
 use super::state::State;
 use crate::backend::cpu::tape::Parameters;
 use crate::bundle::tables::Tables;
-use crate::bundle::{BundleWriter, Role, cache, files, head_output, onnx};
+use crate::bundle::{BundleWriter, Manifest, Role, cache, files, head_output, onnx};
 use crate::error::require;
 use crate::export::{adapter, head};
 use crate::pipeline::Pipeline;
-use crate::{InvalidRequest, Variance};
+use crate::pipeline::photo::Decoding;
+use crate::{InvalidRequest, Sampler, Variance};
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 const TRAINING: &str = "training";
 const RUN: &str = "run.json";
 const CHECKPOINT: &str = "checkpoint.bin";
@@ -98,6 +99,12 @@ impl RunFolder {
         self.held.as_ref().map(|(run, _)| run.low_memory)
     }
 
+    /// A run of format 1 goes on with its pictures as it began with them.
+    pub fn decoding(&self) -> Decoding {
+        let is_first_format = self.held.as_ref().is_some_and(|(run, _)| run.format_version == 1);
+        if is_first_format { Decoding::Raw } else { Decoding::AsSeen }
+    }
+
     pub fn checkpoint(&self) -> PathBuf {
         self.files().join(CHECKPOINT)
     }
@@ -116,8 +123,9 @@ impl RunFolder {
             });
         }
         let writer = BundleWriter::new(&self.output)?;
-        self.write_model(&writer, model, state, identity.variance)?;
+        let manifest = self.write_model(&writer, model, state, identity.variance)?;
         writer.copy_rest(model.bundle())?;
+        writer.describe(manifest)?;
         std::fs::create_dir(writer.folder().join(TRAINING)).with_context(|| files::cannot_write(&self.output))?;
         write_run(
             &writer.folder().join(TRAINING),
@@ -130,7 +138,8 @@ impl RunFolder {
     /// Makes the moving average the folder's model.
     pub fn publish(&self, model: &Pipeline, state: &mut State) -> Result<()> {
         let writer = BundleWriter::within(&self.files(), &self.output)?;
-        self.write_model(&writer, model, state, self.held.as_ref().and_then(|(run, _)| run.identity.variance))?;
+        let head = self.held.as_ref().and_then(|(run, _)| run.identity.variance);
+        writer.describe(self.write_model(&writer, model, state, head)?)?;
         writer.update()
     }
 
@@ -140,7 +149,7 @@ impl RunFolder {
         model: &Pipeline,
         state: &mut State,
         head: Option<Variance>,
-    ) -> Result<()> {
+    ) -> Result<Manifest> {
         let (mut manifest, mut graph) = (model.manifest().clone(), model.bundle().denoiser().graph()?);
         let (mut out, mut merged) = (writer.network(Role::Denoiser)?, Vec::new());
         state.averaged = true;
@@ -168,7 +177,10 @@ impl RunFolder {
         manifest.record(Role::Denoiser, out.finish(&graph)?);
         manifest.name = std::path::absolute(&self.output)?.file_name().unwrap_or_default().to_string_lossy().into();
         (manifest.sample_shape, manifest.schedule) = (model.sample_shape(), model.schedule().config().clone());
-        writer.describe(manifest).map(drop)
+        manifest.defaults = model.defaults(Sampler::Auto);
+        // The weights have now been trained on this schedule, whatever the first ones were.
+        manifest.assumed.retain(|assumption| !assumption.is_about_schedule());
+        Ok(manifest)
     }
 
     /// Copies what `tune` has learnt about a network that training has left as it was.

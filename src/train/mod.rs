@@ -22,8 +22,9 @@ use self::folder::RunFolder;
 use self::options::Identity;
 use self::run::Run;
 use self::trainer::Trainer;
+use crate::bundle::cache;
 use crate::error::require;
-use crate::export::{Source, derive, head};
+use crate::export::{Base, head};
 use crate::pipeline::Pipeline;
 use crate::process::USUAL_BLUR;
 use crate::{Backend, LoadOptions};
@@ -46,11 +47,12 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
         "an adapter of --lora-rank would not hold --lora; give only one of them"
     );
     let mut folder = RunFolder::open(&training.output, training.from_scratch.is_none().then_some(model.as_ref()))?;
-    let source = match &training.from_scratch {
-        Some(config) => derive::untrained(config, training.seed, &progress)?,
-        None => Source::find(model.as_ref())?.bundle(&progress)?,
+    let base = match &training.from_scratch {
+        Some(config) => Base::Untrained { config: config.clone(), seed: training.seed },
+        None => Base::Model(model.as_ref().into()),
     };
-    let mut model = Pipeline::from_bundle(source, options)?;
+    let mut model = Pipeline::open(base, options)?;
+    model.networks().check_weights()?;
     let mut training = training.clone();
     if model.manifest().text.is_some() && training.variance.is_none() {
         require!(
@@ -68,10 +70,14 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
     }
     if let Some(head) = training.variance {
         require!(
-            schedule.blur.is_none() && schedule == model.manifest().schedule,
+            schedule.blur.is_none() && schedule.process() == model.manifest().schedule.process(),
             "--variance {head} leaves the network as it is, so it needs the model's own process, without blur"
         );
-        model.change(head::add(model.bundle(), head, &progress)?, &schedule)?;
+        let with_head = cache::repairing(&progress, || {
+            let bundle = head::add(model.bundle(), head, &progress)?;
+            bundle.check_weights().map(|()| bundle)
+        })?;
+        model.change(with_head, &schedule)?;
     } else {
         model.change(model.bundle().clone(), &schedule)?;
     }
@@ -79,7 +85,7 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
     let low_memory = is_asked_for_little || folder.low_memory().unwrap_or(model.device().low_memory);
     let tape = trainer::tape(&model, training, low_memory)?;
     let (trained, all) = (tape.trained().values().sum::<usize>(), model.manifest().parameters);
-    let data = Dataset::read(&mut model, training, folder.nearest())?;
+    let data = Dataset::read(&mut model, training, folder.decoding(), folder.nearest())?;
     let verb = if training.lora_rank.is_some() { "adapting" } else { "training" };
     progress.note(&format!("{verb} {trained} of {all} weights in {} precision", tape.precision()));
     let mut trainer = Trainer::new(&model, training, tape)?;

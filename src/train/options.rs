@@ -95,7 +95,7 @@ impl Identity {
             (self.model == other.model, "--model"),
             (self.size == other.size, "--width or --height"),
             (self.data == other.data, "--data"),
-            (self.schedule == other.schedule, "--process or schedule"),
+            (self.schedule.process() == other.schedule.process(), "--process or schedule"),
             (self.batch_size == other.batch_size, "--batch-size"),
             (self.lora_rank == other.lora_rank, "--lora-rank"),
         ];

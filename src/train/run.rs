@@ -159,7 +159,7 @@ impl<'a> Run<'a> {
         let mut request = Request { count: across * across, prompt: self.data.caption.clone(), ..Default::default() };
         if self.model.schedule().config().blur.is_none() {
             let usual =
-                self.model.manifest().defaults.as_ref().map_or(self.model.schedule().len(), |defaults| defaults.steps);
+                self.model.defaults(request.sampler).map_or(self.model.schedule().len(), |defaults| defaults.steps);
             // Naming the spacing passes over any solver that was fitted to the first weights.
             (request.spacing, request.steps) = (Some(Spacing::Trailing), Some(usual.min(12)));
         }

@@ -52,12 +52,7 @@ pub fn tape(model: &Pipeline, training: &Training, low_memory: bool) -> Result<T
 impl<'a> Trainer<'a> {
     pub fn new(model: &Pipeline, training: &'a Training, tape: Tape) -> Result<Self> {
         Ok(Self {
-            state: State::new(
-                model.bundle().denoiser().verified_weights()?,
-                tape.trained(),
-                training.lora_rank,
-                training.seed,
-            )?,
+            state: State::new(model.bundle().denoiser().weights()?, tape.trained(), training.lora_rank, training.seed)?,
             objective: Objective::new(model.schedule(), model.sample_shape(), training.variance),
             image_len: model.sample_shape().iter().product(),
             training,

@@ -16,7 +16,7 @@ use crate::backend::Network;
 use crate::error::require;
 use crate::pipeline::{Guidance, Guide, Pipeline};
 use crate::sampler::Denoiser;
-use crate::{NotFinite, Progress, Stage};
+use crate::{NotFinite, Progress, Sampler, Stage};
 
 pub use solver::{Effort, Outcome, fit_solver};
 pub use variance::estimate_variances;
@@ -55,8 +55,12 @@ impl<'a> Subject<'a> {
             model.schedule().config().blur.is_none(),
             "this model is of blurring diffusion, which has one sampler and nothing to tune"
         );
+        require!(
+            model.defaults(Sampler::Auto).is_none_or(|defaults| !defaults.sampler.is_for_distilled()),
+            "this is a consistency model, which follows no trajectory that a solver could be fitted to; it needs no tuning"
+        );
         require!(prompts.len() <= GROUP, "--prompt is given {} times, but at most {GROUP} are used", prompts.len());
-        let cfg_scale = model.cfg_scale(cfg_scale)?;
+        let cfg_scale = model.cfg_scale(cfg_scale, Sampler::Auto)?;
         if prompts.is_empty() && cfg_scale.is_some() {
             prompts = PROMPTS.map(String::from).into();
         }

@@ -50,6 +50,9 @@ pub struct Outcome {
 }
 
 pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result<Outcome> {
+    if effort.rounds > 0 {
+        subject.model.networks().check_weights()?;
+    }
     let model = &*subject.model;
     let (shape @ [_, height, width], schedule, tables) =
         (model.sample_shape(), model.schedule().clone(), model.tables());
@@ -91,8 +94,7 @@ pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result
         in_use.is_some() || !effort.resumes,
         "--resume has no solver for {steps} steps to go on from; leave it out"
     );
-    // Calming changes the look and hardly the score, so solvers are compared without it.
-    rivals.extend(in_use.iter().map(|(plan, _)| ("the solver in use".into(), Plan { calm: None, ..plan.clone() })));
+    rivals.extend(in_use.iter().map(|(plan, _)| ("the solver in use".into(), plan.clone())));
 
     // The first trajectories are held out, so that they stay the same at any effort.
     let held_out = if count >= 4 * GROUP { 2 * GROUP } else { GROUP };
@@ -140,7 +142,7 @@ pub fn fit_solver(subject: &mut Subject, steps: usize, effort: Effort) -> Result
             executor.run(&mut network, &mut teacher::generators(0..held_out), |_| Ok(()))?.chunks_exact(image_len);
         Ok(images.enumerate().map(|(trajectory, image)| teacher.psnr(image, trajectory)).sum::<f64>() / held_out as f64)
     };
-    let fitted_db = score(&plan)?;
+    let fitted_db = score(&solver.plan(&schedule, shape)?)?;
     // A stock sampler that blows up at so few steps has simply lost.
     let scored = rivals.into_iter().map(|(name, plan)| match score(&plan) {
         Err(error) if error.is::<NotFinite>() => Ok((name, f64::MIN)),

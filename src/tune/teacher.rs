@@ -1,12 +1,13 @@
 //! Accurate trajectories of a model, solved once and kept in the cache.
 
 use std::io::Write;
+use std::path::Path;
 
 use anyhow::Result;
 use memmap2::Mmap;
 
 use super::{GROUP, Metered, Subject};
-use crate::bundle::{cache, files};
+use crate::bundle::{cache, checksum, files};
 use crate::process::Level;
 use crate::sampler::{Choices, Denoiser, Executor, Generator};
 use crate::{Sampler, Spacing, Stage};
@@ -18,7 +19,7 @@ const FIRST_SEED: u64 = 3_000_000_000;
 pub struct Teacher {
     /// The level of each state. The last is the image.
     pub levels: Vec<Level>,
-    /// For each group of seeds, `[state][seed][pixel]`.
+    /// For each group of seeds, `[state][seed][pixel]`, and then the checksum of each state.
     groups: Vec<Mmap>,
     image_len: usize,
     /// What images are clipped to before they are compared. Latents have no bound.
@@ -26,13 +27,31 @@ pub struct Teacher {
 }
 
 /// Writes down each input of a network.
-struct Recorder<'a>(&'a mut dyn Denoiser, &'a mut dyn Write);
+struct Recorder<'a> {
+    network: &'a mut dyn Denoiser,
+    file: &'a mut dyn Write,
+    checksums: Vec<u8>,
+}
+
+impl Recorder<'_> {
+    fn record(&mut self, states: &[f32]) -> Result<()> {
+        self.checksums.extend(checksum::fast(bytemuck::cast_slice(states)));
+        Ok(self.file.write_all(bytemuck::cast_slice(states))?)
+    }
+}
 
 impl Denoiser for Recorder<'_> {
     fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
-        self.1.write_all(bytemuck::cast_slice(samples))?;
-        self.0.predict(samples, timestep, predictions)
+        self.record(samples)?;
+        self.network.predict(samples, timestep, predictions)
     }
+}
+
+/// Whether a group's file holds `count` states of `bytes` each, and their checksums.
+fn is_intact(path: &Path, count: usize, bytes: usize) -> bool {
+    let Ok(file) = files::map(path) else { return false };
+    let Some((states, checksums)) = file.split_at_checked(count * bytes) else { return false };
+    states.chunks(bytes).flat_map(checksum::fast).eq(checksums.iter().copied())
 }
 
 pub fn generators(trajectories: std::ops::Range<usize>) -> Vec<Generator> {
@@ -61,20 +80,17 @@ impl Teacher {
         let paths: Vec<_> = (0..count.div_ceil(GROUP)).map(|group| folder.join(format!("{key}-{group}.f32"))).collect();
 
         let _lock = cache::lock(&folder)?;
-        let is_whole = |path: &std::path::Path| {
-            path.metadata().is_ok_and(|file| file.len() == (4 * levels.len() * GROUP * image_len) as u64)
-        };
+        let is_whole = |path: &Path| is_intact(path, levels.len(), 4 * GROUP * image_len);
         let missing: Vec<usize> = (0..paths.len()).filter(|&group| !is_whole(&paths[group])).collect();
         let mut network = Metered::new(subject, Stage::Solve, missing.len() * GROUP * plan.levels.len())?;
         let mut executor = Executor::new(&plan, image_len, GROUP);
         for group in missing {
             files::write_whole(&paths[group], |file| {
-                let images = executor.run(
-                    &mut Recorder(&mut network, file),
-                    &mut generators(group * GROUP..(group + 1) * GROUP),
-                    |_| Ok(()),
-                )?;
-                Ok(file.write_all(bytemuck::cast_slice(images))?)
+                let mut recorder = Recorder { network: &mut network, file, checksums: Vec::new() };
+                let mut generators = generators(group * GROUP..(group + 1) * GROUP);
+                let images = executor.run(&mut recorder, &mut generators, |_| Ok(()))?;
+                recorder.record(images)?;
+                Ok(recorder.file.write_all(&recorder.checksums)?)
             })?;
         }
         Ok(Self { groups: paths.iter().map(|path| files::map(path)).collect::<Result<_>>()?, levels, image_len, bound })

@@ -9,6 +9,7 @@ use super::{GROUP, Metered, Subject};
 use crate::bundle::tables;
 use crate::pipeline::Pipeline;
 use crate::pipeline::album::Album;
+use crate::pipeline::photo::Decoding;
 use crate::process::{Rounding, Schedule};
 use crate::sampler::{CleanVariances, Denoiser, Generator};
 use crate::{Spacing, Stage};
@@ -35,7 +36,9 @@ pub fn estimate_variances(subject: &mut Subject, data: Option<&Path>) -> Result<
 fn read_pictures(model: &mut Pipeline, folder: &Path) -> Result<Vec<f32>> {
     let (mut album, mut images) = (Album::list(folder, false)?, Vec::new());
     album.paths = album.paths.iter().step_by((album.paths.len() / IMAGES).max(1)).take(IMAGES).cloned().collect();
-    album.read(model, |model, _, image| model.encode(image).map(|encoded| images.push(encoded.mean)))?;
+    album.read(model, Decoding::AsSeen, |model, _, image| {
+        model.encode(image).map(|encoded| images.push(encoded.mean))
+    })?;
     Ok(images.iter().cycle().take(IMAGES).flatten().copied().collect())
 }
 

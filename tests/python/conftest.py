@@ -40,6 +40,6 @@ def refused(binary, tmp_path):
         assert result.stderr.count("error: ") >= 1 and "panicked" not in result.stderr, result.stderr
         assert all(str(word) in result.stderr for word in words), result.stderr
         assert result.stdout == "" and set(Path.cwd().rglob("*")) == before
-        assert not [*tmp_path.rglob(".fewstep-partial-*"), *tmp_path.rglob("*.incomplete")]
+        assert not list(tmp_path.rglob(".fewstep-partial-*"))
 
     return check

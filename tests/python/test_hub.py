@@ -2,56 +2,118 @@
 
 import hashlib
 import http.server
+import resource
 import shutil
+import signal
 import subprocess
 import threading
+import time
+from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 
 import pipelines
 from common import generate
+from networks import edit_json
+
+COMMIT = "1" * 40
+WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
+SCHEDULER = "scheduler/scheduler_config.json"
+TINY = ["-m", "someone/tiny"]
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        prefix = "/someone/tiny/resolve/main/"
-        file = self.server.folder / self.path.removeprefix(prefix)
-        status = 401 if not self.path.startswith(prefix) else 200 if file.is_file() else 404
-        body = file.read_bytes() if status == 200 else b""
+    """As on the hub, a small file is behind a relative redirect, and a large one on another host."""
+
+    def reply(self, status, headers=(), body=b""):
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", "1" * 40)
+        for name, value in ({"Content-Length": len(body)} | dict(headers)).items():
+            self.send_header(name, str(value))
         self.end_headers()
         return body
 
+    def do_HEAD(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        hub.tokens[self.headers["Host"].split(":")[0]] = self.headers["Authorization"]
+        _, owner, name, action, _, file = self.path.split("/", 5)
+        if (owner, name) != ("someone", "tiny"):
+            return self.reply(401)
+        if not (hub.folder / file).is_file():
+            return self.reply(404, {"X-Repo-Commit": COMMIT, "X-Error-Code": "EntryNotFound"})
+        whole, is_large = (hub.folder / file).read_bytes(), file.endswith(".safetensors")
+        tag = hashlib.sha256(whole) if is_large else hashlib.sha1(b"blob %d\0" % len(whole) + whole)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{tag.hexdigest()}"'}
+        if action == "resolve":
+            host = f"http://localhost:{hub.server_port}" if is_large else ""
+            headers |= {"X-Linked-ETag": headers.pop("ETag"), "Location": host + self.path.replace(action, "stored")}
+            return self.reply(302, headers | ({"X-Linked-Size": len(whole)} if is_large else {}))
+        if self.command == "GET" and file in hub.errors:
+            return self.reply(hub.errors[file], body=b'{"error": "Too many requests"}')
+        if is_large and hub.zeroes:
+            whole = whole[:-99] + bytes(99)
+        if "Range" in self.headers and hub.has_ranges:
+            first = int(self.headers["Range"].removeprefix("bytes=").split("-")[0])
+            return self.reply(206, {"Content-Range": f"bytes {first}-{len(whole) - 1}/{len(whole)}"}, whole[first:])
+        return self.reply(200, headers, whole)
+
     def do_GET(self):
-        body = self.do_HEAD()
-        self.wfile.write(body[:5000] if self.server.cuts else body)
-        if self.server.stalls and len(body) > 5000:
-            self.server.stalled.set()
-            self.server.ended.wait(30)
+        hub, body = self.server, self.do_HEAD()
+        if not self.path.endswith(".safetensors"):
+            self.wfile.write(body)
+            return
+        part = body[: min(hub.most_at_once, hub.most_in_all - hub.sent)]
+        hub.sent += len(part)
+        for start in range(0, len(part), 30_000):
+            self.wfile.write(part[start : start + 30_000])
+            time.sleep(hub.pause)
+        if hub.stalls and len(part) < len(body):
+            hub.stalled.set()
+            hub.ended.wait(30)
 
     def log_message(self, *arguments):
         pass
 
 
+class Hub(http.server.ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.requests, self.tokens, self.sent = folder, [], {}, 0
+        self.stalled, self.ended = threading.Event(), threading.Event()
+        self.recover()
+
+    def recover(self):
+        self.errors, self.zeroes, self.stalls, self.has_ranges, self.pause = {}, False, False, True, 0
+        self.most_at_once = self.most_in_all = 1 << 40
+
+    def stop(self):
+        self.ended.set()
+        self.shutdown()
+        self.server_close()
+
+
 @pytest.fixture
 def hub(own_folders, tiny, tmp_path, monkeypatch):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.folder, server.cuts, server.requests = tiny, False, []
-    server.stalls, server.stalled, server.ended = False, threading.Event(), threading.Event()
+    server = Hub(tiny)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
     yield server
-    server.ended.set()
-    server.shutdown()
-    server.server_close()
+    server.stop()
+
+
+@pytest.fixture
+def works(binary, tiny):
+    """Whether the hub's model gives the image of its folder."""
+    return lambda: np.array_equal(generate(binary, *TINY, "--steps", 2), generate(binary, "-m", tiny, "--steps", 2))
+
+
+def cached(tmp_path, file):
+    return tmp_path / "hub/hub/models--someone--tiny/snapshots" / COMMIT / file
 
 
 def test_a_model_is_downloaded_once(binary, hub, tiny, tmp_path):
@@ -63,11 +125,91 @@ def test_a_model_is_downloaded_once(binary, hub, tiny, tmp_path):
     assert hub.requests == []
 
 
-def test_a_cut_download_fails_and_the_next_run_works(binary, refused, hub, tiny):
-    hub.cuts = True
-    refused(["generate", "-m", "someone/tiny"], ["cannot download", "safetensors", "try again"])
-    hub.cuts = False
-    assert np.array_equal(generate(binary, "-m", "someone/tiny"), generate(binary, "-m", tiny))
+def test_python_s_library_reads_what_was_downloaded(hub, works, tiny, tmp_path):
+    assert works()
+    path = huggingface_hub.hf_hub_download(
+        "someone/tiny", WEIGHTS, cache_dir=tmp_path / "hub/hub", local_files_only=True
+    )
+    assert Path(path).read_bytes() == (tiny / WEIGHTS).read_bytes()
+    assert not huggingface_hub.scan_cache_dir(tmp_path / "hub/hub").warnings
+
+
+def test_a_cut_download_fails_and_the_next_run_resumes(refused, hub, works, tiny):
+    hub.most_in_all = 50_000
+    refused(["generate", *TINY], ["cannot download", "safetensors", "try again"])
+    hub.recover()
+    assert works() and hub.sent == (tiny / WEIGHTS).stat().st_size
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_resumed_download_is_right_whatever_was_kept(refused, hub, works, tmp_path, has_ranges):
+    hub.most_in_all = 50_000
+    refused(["generate", *TINY], ["cannot download"])
+    next(tmp_path.rglob("*.incomplete")).write_bytes(bytes(50_000))
+    hub.recover()
+    hub.has_ranges = has_ranges
+    assert works() and not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_a_link_that_is_slow_and_keeps_dropping_gets_there_in_one_run(hub, works, tiny, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+    hub.most_at_once, hub.pause = 150_000, 0.25
+    assert works() and hub.sent == (tiny / WEIGHTS).stat().st_size > hub.most_at_once
+
+
+@pytest.mark.parametrize(("file", "status"), [(SCHEDULER, 429), (SCHEDULER, 404), (WEIGHTS, 403), (WEIGHTS, 503)])
+def test_an_error_reply_is_not_stored(refused, hub, works, tmp_path, file, status):
+    hub.errors[file] = status
+    refused(["generate", *TINY], [file, status])
+    assert not cached(tmp_path, file).exists() and not list(tmp_path.rglob("*.incomplete"))
+    hub.recover()
+    assert works()
+
+
+def test_wrong_bytes_are_not_stored(refused, hub, works, tmp_path):
+    hub.zeroes = True
+    refused(["generate", *TINY], [WEIGHTS, "hash"])
+    assert not list(tmp_path.rglob("*.incomplete"))
+    hub.recover()
+    assert works()
+
+
+@pytest.mark.parametrize("file", [SCHEDULER, WEIGHTS, "model_index.json"])
+def test_a_cache_that_holds_wrong_bytes_heals(hub, works, tiny, tmp_path, file):
+    edit_json(tiny / SCHEDULER, beta_end=0.01)
+    assert works()
+    whole = cached(tmp_path, file).read_bytes()
+    cached(tmp_path, file).write_bytes(whole[:-99] + bytes(99) if file == WEIGHTS else b'{"error": "Too many"}')
+    shutil.rmtree(tmp_path / "cache")
+    assert works() and cached(tmp_path, file).read_bytes() == whole
+
+
+def test_four_at_once_download_each_file_once_and_leave_others_files_alone(binary, hub, tiny, tmp_path, monkeypatch):
+    other = tmp_path / "hub/hub/models--someone--tiny/blobs/other.incomplete"
+    other.parent.mkdir(parents=True)
+    other.write_text("another program's")
+    hub.pause, processes = 0.02, []
+    for number in range(4):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"cache-{number}"))
+        processes.append(subprocess.Popen([binary, "generate", *TINY, "--steps", "2", "-o", f"{number}.npy"]))
+    assert [process.wait() for process in processes] == [0] * 4
+    assert len({Path(f"{number}.npy").read_bytes() for number in range(4)}) == 1
+    assert hub.sent == (tiny / WEIGHTS).stat().st_size and other.exists()
+
+
+def test_a_download_that_fills_the_disk_frees_it(refused, hub, works, tmp_path):
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    refused(["generate", *TINY], ["HF_HOME", "free space"], preexec_fn=limit)
+    assert not list(tmp_path.rglob("*.incomplete")) and works()
+
+
+def test_the_token_goes_to_the_hub_alone_and_only_files_are_asked_for(hub, works, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    assert works() and hub.tokens == {"127.0.0.1": "Bearer secret", "localhost": None}
+    assert all(path.startswith("/someone/tiny/") for path in hub.requests)
 
 
 def test_an_unknown_id(refused, hub):
@@ -75,8 +217,7 @@ def test_an_unknown_id(refused, hub):
 
 
 def test_no_network_and_no_cache(refused, hub):
-    hub.shutdown()
-    hub.server_close()
+    hub.stop()
     refused(["generate", "-m", "someone/tiny"], ["someone/tiny", "network"])
 
 
@@ -87,14 +228,14 @@ def test_offline_mode_sends_nothing(refused, hub, monkeypatch):
 
 
 def test_a_download_that_stalls_or_is_killed_leaves_the_next_run_working(binary, refused, hub, tiny, monkeypatch):
-    hub.cuts = hub.stalls = True
+    hub.most_in_all, hub.stalls = 5000, True
     process = subprocess.Popen([binary, "generate", "-m", "someone/tiny"], stderr=subprocess.DEVNULL)
     assert hub.stalled.wait(30)
     process.kill()
     process.wait()
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "2")
     refused(["generate", "-m", "someone/tiny"], ["safetensors", "2 s", "HF_HUB_DOWNLOAD_TIMEOUT"])
-    hub.cuts = hub.stalls = False
+    hub.recover()
     assert np.array_equal(generate(binary, "-m", "someone/tiny"), generate(binary, "-m", tiny))
 
 
@@ -103,9 +244,25 @@ def test_only_the_fp16_weights_of_a_latent_model_are_downloaded(binary, hub, tmp
     made.save_pretrained(hub.folder)
     made.save_pretrained(hub.folder, variant="fp16")
     expected = generate(binary, "-m", "someone/tiny", "-p", "a cat", "--steps", 2)
-    weights = {path for path in hub.requests if path.endswith(".safetensors")}
+    weights = {path for path in hub.requests if path.endswith(".safetensors") and "/resolve/" in path}
     assert len(weights) == 3 and all(".fp16." in path for path in weights)
     hub.requests.clear()
     shutil.rmtree(tmp_path / "cache")
     assert np.array_equal(generate(binary, "-m", "someone/tiny", "-p", "a cat", "--steps", 2), expected)
     assert hub.requests == []
+
+
+def test_a_cache_that_knows_nothing_of_added_tokens_asks_for_them_or_does_without(binary, hub, tmp_path):
+    hub.folder = tmp_path / "latent"
+    pipelines.pipeline("small-1").save_pretrained(hub.folder)
+    options = [*TINY, "-p", "a cat", "--steps", 2]
+    expected = generate(binary, *options)
+    for is_online in (True, False):
+        hub.requests.clear()
+        for folder in ("cache", "hub/hub/models--someone--tiny/.no_exist"):
+            shutil.rmtree(tmp_path / folder)
+        if not is_online:
+            hub.stop()
+        assert np.array_equal(generate(binary, *options), expected)
+        assert any(path.endswith("added_tokens.json") for path in hub.requests) == is_online
+        assert not any(path.endswith(".safetensors") for path in hub.requests)

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sd_parsers
 from PIL import Image, PngImagePlugin
 
 import pipelines
-from common import generate, run
-from networks import pictures, save_pipeline, unet
+from common import generate, notes, run
+from networks import edit_json, pictures, save_pipeline, unet
 
 
 def levels(images):
@@ -88,6 +89,51 @@ def test_info_prints_the_command_that_makes_a_picture_again(binary, tiny, option
     Path("elsewhere").mkdir()
     run("sh", "-c", f"cd elsewhere && PATH={Path(binary).parent}:$PATH && {command}")
     assert Path("elsewhere/fewstep-0001.png").read_bytes() == picture.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "negative", "read"),
+    [
+        ("a red fox, 雪", "dull, Seed: 9", None),
+        ("two\nlines", "", None),
+        (
+            "Negative prompt: a\nSteps: 1, Seed: 2, Sampler: x",
+            "b",
+            "Negative prompt : a\nSteps : 1, Seed: 2, Sampler: x",
+        ),
+    ],
+)
+def test_other_programs_find_the_prompts_and_the_settings(binary, prompt, negative, read):
+    pipelines.pipeline("small-1").save_pretrained("model")
+    run(binary, "generate", "-m", "model", "-p", prompt, "-n", negative, "--steps", 2, "-s", 5, "-o", "out.png")
+    (sampler,) = sd_parsers.ParserManager().parse("out.png").samplers
+    assert [found.value for found in sampler.prompts] == [read or prompt]
+    assert [found.value for found in sampler.negative_prompts] == ([negative] if negative else [])
+    assert (sampler.name, sampler.model.name) == ("dpm++2m", "model")
+    assert sampler.parameters == {"steps": "2", "seed": "5", "cfg_scale": "7.5"}
+
+
+def test_a_picture_of_0_3_0_is_made_again(binary):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    picture = fixtures / "picture-0.3.0-euler.png"
+    assert "does not know where bundle-v1 is" in notes(binary, "info", picture)
+    # Any picture from the bundle tells this machine where it is, under the key that 0.3.0 gave it.
+    run(binary, "generate", "-m", fixtures / "bundle-v1", "--steps", 1, "-o", "other.png")
+    assert notes(binary, "info", picture) == ""
+    run(binary, *json.loads(run(binary, "info", picture, "--json"))["command"][1:], "-o", "again.png")
+    assert np.abs(np.asarray(Image.open("again.png")).astype(int) - np.asarray(Image.open(picture))).max() <= 1
+
+
+def test_info_says_when_the_command_would_make_another_picture(binary, tiny):
+    start = pictures("data", 2) / "0.png"
+    run(binary, "generate", "-m", tiny, "-i", start, "--steps", 1, "-o", "out.png")
+    (tiny / "unet/config.json").touch()
+    assert notes(binary, "info", "out.png") == ""
+    edit_json(tiny / "unet/config.json", flip_sin_to_cos=False)
+    assert f"{tiny} has changed" in notes(binary, "info", "out.png")
+    edit_json(tiny / "unet/config.json", flip_sin_to_cos=True)
+    shutil.copy("data/1.png", start)
+    assert notes(binary, "info", "out.png").startswith(f"{start.resolve()} has changed")
 
 
 def test_a_stranger_s_picture_cannot_name_an_output(refused):

@@ -5,6 +5,7 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import pytest
+import torch
 from diffusers import DDIMScheduler, DDPMScheduler, DPMSolverMultistepScheduler, UniPCMultistepScheduler
 
 from common import generate
@@ -57,6 +58,44 @@ def test_ddpm(binary, variance, spacing):
 def test_multistep_solvers(binary, sampler, kind, order, spacing, steps):
     grid = {"use_karras_sigmas": True} if spacing == "karras" else {"timestep_spacing": spacing}
     assert score(binary, kind(solver_order=order, **grid), steps, ["--sampler", sampler, "--spacing", spacing]) >= 60
+
+
+def euler_score(binary, scheduler, steps, options):
+    """These schedulers keep the sample as x/alpha, so its start and the network's input are scaled."""
+    model, generator = unet(), torch.Generator().manual_seed(5)
+    save_pipeline(model, Path("model"), scheduler)
+    scheduler.set_timesteps(steps)
+    image = torch.randn(1, 3, 16, 16, generator=generator) * scheduler.init_noise_sigma
+    for time in scheduler.timesteps:
+        with torch.no_grad():
+            prediction = model(scheduler.scale_model_input(image, time), time).sample
+        image = scheduler.step(prediction, time, image, generator=generator).prev_sample
+    ours = generate(binary, "-m", "model", "--precision", "f32", "--seed", 5, "--steps", steps, *options)
+    return decibels(ours, image.numpy())
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+@pytest.mark.parametrize("spacing", ["trailing", "leading", "linspace", "karras"])
+def test_euler_and_its_ancestral_form(binary, spacing, prediction):
+    grid = {"use_karras_sigmas": True} if spacing == "karras" else {"timestep_spacing": spacing}
+    kinds = {"euler": diffusers.EulerDiscreteScheduler, "euler-a": diffusers.EulerAncestralDiscreteScheduler}
+    for sampler in ["euler"] if spacing == "karras" else kinds:
+        scheduler = kinds[sampler](prediction_type=prediction, steps_offset=1, **grid)
+        assert euler_score(binary, scheduler, 7, ["--sampler", sampler, "--spacing", spacing]) >= 80
+
+
+@pytest.mark.parametrize("steps", [1, 3, 7, 50])
+@pytest.mark.parametrize(
+    "config", [{}, {"original_inference_steps": 70, "timestep_scaling": 0.002, "clip_sample": True, "beta_end": 0.02}]
+)
+def test_lcm(binary, config, steps):
+    assert score(binary, diffusers.LCMScheduler(**config), steps, [], stochastic=True) >= 80
+
+
+@pytest.mark.parametrize("eta", [0, 0.3, 1])
+def test_tcd(binary, eta):
+    scheduler = diffusers.TCDScheduler(prediction_type="v_prediction")
+    assert score(binary, scheduler, 6, ["--eta", eta], stochastic=True, eta=eta) >= 80
 
 
 def test_no_sampler_inherits_the_options_of_the_checkpoint_s_solver(binary, tiny):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common import generate, psnr, run
+from common import generate, notes, psnr, run
 from networks import edit_json, save_pipeline, unet
 
 QUICK = ["--trajectories", 64, "--grids", 3]
@@ -45,6 +45,33 @@ def test_a_fitted_solver_wins_and_serves_only_what_it_was_fitted_to(binary, refu
         assert sampler_used(binary, *options, *other) != "fitted"
     assert sampler_used(binary, "-m", model, "--steps", 4) != "fitted"
     assert sampler_used(binary, "-m", tiny, "--steps", 3) != "fitted"
+
+
+def test_the_user_s_solver_is_used_without_steps_and_has_the_score_that_was_reported(binary, model):
+    tuned = json.loads(run(binary, "tune", "-m", model, "--steps", 3, *QUICK, "--precision", "f32", "--json"))
+    made = json.loads(run(binary, "generate", "-m", model, "-o", "out.png", "--json"))
+    assert (made["sampler"], made["steps"]) == ("fitted", 3)
+
+    # The held-out seeds, and the teacher's sampler.
+    seeds = ["-m", model, "-s", 3_000_000_000, "-b", tuned["seeds"], "--precision", "f32"]
+    accurate = generate(binary, *seeds, "--sampler", "deis", "--steps", 64)
+    assert psnr(generate(binary, *seeds), accurate).mean() == pytest.approx(tuned["fitted_db"], abs=0.002)
+    table = json.loads(Path(tuned["path"]).read_text())
+    del table["checksum"]
+    table["table"]["calm"] = {"threshold": 1.0, "strength": 0.04}
+    Path(tuned["path"]).write_text(json.dumps(table))
+    filtered = psnr(generate(binary, *seeds), accurate).mean()
+    again = json.loads(run(binary, "tune", "-m", model, "--steps", 3, *QUICK, "--precision", "f32", "--json"))
+    assert filtered < tuned["fitted_db"] - 0.02 and again["rival_db"] == pytest.approx(filtered, abs=0.002)
+    assert "fitted solver for 3 steps has changed" not in notes(binary, "info", "out.png")
+    Path(tuned["path"]).write_text(json.dumps(table))
+    assert "fitted solver for 3 steps has changed" in notes(binary, "info", "out.png")
+
+
+def test_a_table_outlives_a_change_of_the_scheduler_s_class(binary, model):
+    run(binary, "tune", "-m", model, "--steps", 3, *QUICK)
+    edit_json(model / "model_index.json", scheduler=["diffusers", "EulerDiscreteScheduler"])
+    assert sampler_used(binary, "-m", model, "--steps", 3) == "fitted"
 
 
 def test_trajectories_are_reused_and_a_solver_that_does_not_win_is_not_kept(binary, model):

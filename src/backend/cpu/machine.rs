@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::arena::{self, Need, Others, Place};
-use super::pack::PackedWeights;
+use super::packed::PackedWeights;
 use super::program::{Inputs, MapId, Op, Program};
 use super::step::{Memory, Workspace};
 use crate::backend::{DeviceOptions, LayerCost};
@@ -19,6 +19,8 @@ const WINDOW: usize = 1 << 19;
 pub struct Machine {
     /// The inputs that have changed since their steps last ran.
     pub changed: Inputs,
+    /// Whether a damaged weight has stopped an evaluation, whose results then mean nothing.
+    pub is_damaged: bool,
     program: Program,
     workspace: Workspace,
     weights: PackedWeights,
@@ -27,16 +29,8 @@ pub struct Machine {
     spares: Vec<(MapId, usize, Inputs)>,
     arena: AlignedBuffer,
     elapsed: Vec<Duration>,
-    /// Whether weights are released behind the running layer, and whether they are fetched ahead of it.
-    releases: bool,
+    /// Whether weights are fetched ahead of the running layer.
     fetches: bool,
-}
-
-/// Mapping a byte again takes as long as about 40 operations do, so on large images it costs a few per cent.
-fn is_cheap_to_release(program: &Program, weights: &PackedWeights) -> bool {
-    const OPERATIONS_FOR_A_BYTE: usize = 400;
-    let operations: usize = program.steps.iter().map(|step| step.op.describe().1).sum();
-    weights.file.len() > 64 << 20 && operations / weights.file.len() >= OPERATIONS_FOR_A_BYTE
 }
 
 impl Machine {
@@ -61,6 +55,7 @@ impl Machine {
             doubled.zip(&starts[program.steps.len()..]).map(|((_, step), &start)| (step.output, start, step.depends));
         Ok(Self {
             changed: Inputs::MAX,
+            is_damaged: false,
             spares: spares.collect(),
             arena: if 4 * len > MOST_ARENA_BYTES[usize::from(options.low_memory)] {
                 arena::spill(len).or_else(|error| if options.low_memory { Err(error) } else { arena::allocate(len) })?
@@ -68,7 +63,6 @@ impl Machine {
                 arena::allocate(len)?
             },
             workspace: Workspace::new(&program, engine, options.thread_count(), 0)?,
-            releases: options.low_memory || is_cheap_to_release(&program, &weights),
             fetches: options.low_memory,
             elapsed: vec![Duration::ZERO; program.steps.len()],
             program,
@@ -105,7 +99,7 @@ impl Machine {
             let (start, weights) = (Instant::now(), self.weights.words());
             let words = step.op.bulk().map_or(0..0, |weight| weight.words());
             let given = if let Op::Import(input) = step.op { imports[input] } else { &weights[words.clone()] };
-            if self.releases && words.start / WINDOW != words.end / WINDOW {
+            if self.weights.releases && words.start / WINDOW != words.end / WINDOW {
                 let ahead = usize::from(self.fetches) * words.len().max(2 * WINDOW);
                 self.weights.move_on(words.end..weights.len().min(words.end + ahead));
             }
@@ -114,6 +108,14 @@ impl Machine {
                 Memory { maps: &self.program.maps, places: &self.places, others: Others(&others), image: 0, weights };
             self.workspace.run(step, memory, given, out[0]);
             self.elapsed[index] += start.elapsed();
+            // Afterwards, while they are still in the cache. Wrong weights can only make wrong numbers.
+            if !self.weights.is_checked() {
+                let end = step.op.weights().iter().map(|weight| weight.words().end).max().unwrap_or(0);
+                self.is_damaged = self.is_damaged || !self.weights.check(end, &mut self.workspace.pool);
+                if self.is_damaged {
+                    return;
+                }
+            }
         }
     }
 

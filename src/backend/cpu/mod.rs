@@ -10,6 +10,7 @@ mod guard;
 mod machine;
 mod operand;
 mod pack;
+mod packed;
 mod program;
 mod runner;
 mod step;
@@ -25,6 +26,7 @@ use anyhow::{Result, bail, ensure};
 use self::machine::Machine;
 use self::program::Inputs;
 use self::runner::{Runner, floats};
+use self::store::Checking;
 use self::target::Target;
 use super::{DeviceOptions, LayerCost, Network, Precision};
 use crate::Progress;
@@ -37,11 +39,20 @@ pub use store::pack_into_bundle;
 const BATCH_SIZE: usize = 16;
 const RELEASE_EVERY: Duration = Duration::from_millis(25);
 
+/// What a network is started from, and started again if its pack turns out to be damaged.
+#[derive(Clone)]
+struct Start {
+    network: Component,
+    signature: Signature,
+    options: DeviceOptions,
+    progress: Progress,
+}
+
 pub struct CpuNetwork {
     runner: Runner,
     machine: Arc<Mutex<Machine>>,
     target: Target,
-    signature: Signature,
+    start: Start,
     /// The last two values of each shared input, whose results the machine still holds.
     remembered: Vec<[Vec<f32>; 2]>,
     evaluations: u32,
@@ -73,18 +84,29 @@ impl CpuNetwork {
         options: &DeviceOptions,
         progress: &Progress,
     ) -> Result<Self> {
-        let ((target, engine), threads) = (Target::here(options)?, options.thread_count());
+        let start = Start {
+            network: network.clone(),
+            signature: signature.clone(),
+            options: options.clone(),
+            progress: progress.clone(),
+        };
+        Self::start(start, Checking::OnUse)
+    }
+
+    fn start(start: Start, checking: Checking) -> Result<Self> {
+        let Start { network, signature, options, progress } = &start;
+        let (target, engine) = Target::here(options)?;
         let (mut program, graph) = store::program(network, signature)?;
-        let weights = store::packed_weights(network, &mut program, (target, threads), progress)?;
+        let weights = store::packed_weights(network, &mut program, target, options, checking, progress)?;
         let machine = Arc::new(Mutex::new(Machine::new(program, engine, options, weights)?));
         Ok(Self {
-            runner: Runner::new(graph, network, signature, Some(&machine))?,
+            runner: Runner::new(graph, signature, Some(&machine))?,
             machine,
             target,
-            signature: signature.clone(),
             remembered: vec![Default::default(); signature.inputs.len()],
             evaluations: 0,
             elapsed: Duration::ZERO,
+            start,
         })
     }
 
@@ -107,11 +129,12 @@ impl CpuNetwork {
 
     fn run_images(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
         self.share(inputs);
-        for image in 0..inputs[0].len() / self.signature.input_len(0) {
+        for image in 0..inputs[0].len() / self.start.signature.input_len(0) {
             let start = Instant::now();
-            let results = self.runner.run(&self.signature.item(inputs, image))?;
+            let results = self.runner.run(&self.start.signature.item(inputs, image))?;
+            ensure!(!lock(&self.machine).is_damaged, "the packed weights are damaged; check the disk");
             lock(&self.machine).changed = 1;
-            for ((result, output), (_, shape)) in results.iter().zip(&mut *outputs).zip(&self.signature.outputs) {
+            for ((result, output), (_, shape)) in results.iter().zip(&mut *outputs).zip(&self.start.signature.outputs) {
                 ensure!(
                     result.shape().strip_prefix(&[1]) == Some(shape),
                     "the network returns the shape {:?} in place of {shape:?}",
@@ -124,10 +147,9 @@ impl CpuNetwork {
         }
         Ok(())
     }
-}
 
-impl Network for CpuNetwork {
-    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
+    /// [`Self::run_images`], with an arena that lies in a file kept out of this process's memory.
+    fn run_releasing(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
         let releaser = lock(&self.machine).releaser();
         let Some(release) = releaser else { return self.run_images(inputs, outputs) };
         // Layers go through a map from top to bottom, so what they have touched is soon behind them.
@@ -140,6 +162,22 @@ impl Network for CpuNetwork {
             });
             self.run_images(inputs, outputs)
         })
+    }
+}
+
+impl Network for CpuNetwork {
+    fn run(&mut self, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) -> Result<()> {
+        let result = self.run_releasing(inputs, outputs);
+        if !lock(&self.machine).is_damaged {
+            return result;
+        }
+        let Start { network, progress, .. } = &self.start;
+        progress.note(&format!(
+            "a pack of the {} network is damaged, so an intact one in the cache is used; `fewstep export --pack` mends a bundle's",
+            network.role
+        ));
+        *self = Self::start(self.start.clone(), Checking::Now)?;
+        self.run_releasing(inputs, outputs)
     }
 
     fn batch_size(&self) -> usize {

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 
 use super::operand::Operand;
+use crate::bundle::Weights;
 use crate::kernels::{Algorithm, Attention, Conv, Encoding, Filters, Input, Layout, Pointwise, Source, padded};
 
 /// The operator that stands for a [`Segment`] in the graph that tract gets.
@@ -86,6 +87,8 @@ pub struct ConvOp {
     pub biases: Vec<ByChannel>,
     pub residual: Option<MapId>,
     pub gain: f32,
+    /// Whether a later attention amplifies its errors so much that `half` runs it in `f32`.
+    pub is_sensitive: bool,
 }
 
 /// What is done to a kernel's input as it is read, in this order.
@@ -166,6 +169,15 @@ pub enum Constant {
     /// A tensor in the bundle's weights.
     Stored(String),
     Inline(Vec<f32>),
+}
+
+impl Constant {
+    pub fn values<'a>(&'a self, stored: &'a Weights) -> &'a [f32] {
+        match self {
+            Self::Stored(name) => stored.values(name),
+            Self::Inline(values) => values,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -267,8 +279,12 @@ impl Op {
                     Algorithm::Winograd4 => "winograd F(4)".into(),
                 };
                 let inputs: usize = filters.inputs.iter().sum();
-                let bytes = if filters.narrow == Some(Encoding::I8) { ", int8" } else { "" };
-                (format!("{method} {inputs}>{} at {height}x{width}{bytes}", filters.outputs), op.conv.operations())
+                let precision = match filters.encoding {
+                    Some(Encoding::I8) => ", int8",
+                    Some(Encoding::F32) => ", f32",
+                    _ => "",
+                };
+                (format!("{method} {inputs}>{} at {height}x{width}{precision}", filters.outputs), op.conv.operations())
             }
         }
     }

@@ -24,23 +24,23 @@ pub fn floats(value: &TValue) -> Result<&[f32]> {
     value.try_as_plain_ram()?.as_slice()
 }
 
-impl Runner {
-    /// `machine` runs the graph's segments, if it has any.
-    pub fn new(
-        mut model: ModelProto,
-        network: &Component,
-        signature: &Signature,
-        machine: Option<&Arc<Mutex<Machine>>>,
-    ) -> Result<Self> {
-        let graph = model.graph.get_or_insert_default();
-        // Only the weights of operators that are not fused are left, and tract copies those.
-        if graph.initializer.iter().any(onnx::is_external) {
-            let weights = network.weights()?;
-            for tensor in graph.initializer.iter_mut().filter(|tensor| onnx::is_external(tensor)) {
-                *tensor =
-                    onnx::tensor(&tensor.name, onnx::FLOAT, weights.shape(&tensor.name), weights.values(&tensor.name));
-            }
+/// Puts the weights of the operators that are not fused into the graph, since tract copies those.
+pub fn with_weights(mut model: ModelProto, network: &Component) -> Result<ModelProto> {
+    let graph = model.graph.get_or_insert_default();
+    if graph.initializer.iter().any(onnx::is_external) {
+        let weights = network.weights()?;
+        for tensor in graph.initializer.iter_mut().filter(|tensor| onnx::is_external(tensor)) {
+            *tensor =
+                onnx::tensor(&tensor.name, onnx::FLOAT, weights.shape(&tensor.name), weights.values(&tensor.name));
         }
+    }
+    Ok(model)
+}
+
+impl Runner {
+    /// `model` is [`with_weights`]. `machine` runs its segments, if it has any.
+    pub fn new(mut model: ModelProto, signature: &Signature, machine: Option<&Arc<Mutex<Machine>>>) -> Result<Self> {
+        let graph = model.graph.get_or_insert_default();
         let stock: BTreeSet<&str> =
             graph.node.iter().map(|node| node.op_type.as_str()).filter(|&op| op != SEGMENT_OPERATOR).collect();
         let stock_operators = stock.into_iter().collect::<Vec<_>>().join(", ");

@@ -7,18 +7,19 @@ use memmap2::{Mmap, MmapMut};
 use prost::Message;
 use tract_onnx::pb::ModelProto;
 
-use super::fuse;
-use super::pack::{self, Pack, PackedWeights};
+use super::pack::{self, Pack};
+use super::packed::PackedWeights;
 use super::program::Program;
 use super::target::Target;
+use super::{fuse, runner};
 use crate::Progress;
 use crate::backend::{DeviceOptions, Precision};
 use crate::bundle::onnx::Signature;
-use crate::bundle::{Component, PACKED, cache, files};
-use crate::kernels::InstructionSet;
+use crate::bundle::{Component, PACKED, cache, checksum, files};
+use crate::kernels::{InstructionSet, Pool};
 
 /// Raise this when the same graph compiles to another program.
-const COMPILER_REVISION: u8 = 3;
+const COMPILER_REVISION: u8 = 4;
 
 fn cache_folder() -> Result<PathBuf> {
     Ok(cache::folder()?.join(PACKED))
@@ -31,26 +32,30 @@ fn find<T>(network: &Component, name: &str, accept: impl Fn(Mmap) -> Option<T>) 
 }
 
 fn program_name(network: &Component, signature: &Signature) -> Result<String> {
-    let key = cache::key(&[&[COMPILER_REVISION], &network.graph_bytes()?, format!("{signature:?}").as_bytes()]);
+    let graph = network.graph_bytes()?;
+    let key = cache::key(&[&[COMPILER_REVISION], &graph, network.hash.as_bytes(), format!("{signature:?}").as_bytes()]);
     Ok(format!("{}-{key}.program", network.role))
 }
 
-/// A program's file is the graph for tract, with the program as its doc string, and then a checksum.
+/// A program's file is the graph for tract, with the program as its doc string, and then a checksum. The graph holds
+/// the weights that tract reads, so that a warm start need not check all the others to get those.
 fn write_program(path: &Path, (program, graph): &(Program, ModelProto)) -> Result<()> {
     let bytes = ModelProto { doc_string: serde_json::to_string(program)?, ..graph.clone() }.encode_to_vec();
-    files::write_whole(path, |file| Ok(file.write_all(&[&bytes[..], blake3::hash(&bytes).as_bytes()].concat())?))
+    files::write_whole(path, |file| {
+        Ok(file.write_all(&bytes).and_then(|()| file.write_all(&checksum::fast(&bytes)))?)
+    })
 }
 
 fn read_program(file: Mmap) -> Option<(Program, ModelProto)> {
-    let (bytes, checksum) = file.split_last_chunk()?;
-    let mut graph = ModelProto::decode(bytes).ok().filter(|_| blake3::hash(bytes) == *checksum)?;
+    let mut graph = ModelProto::decode(checksum::strip(&file)?).ok()?;
     Some((serde_json::from_str(&std::mem::take(&mut graph.doc_string)).ok()?, graph))
 }
 
 fn compile(network: &Component, signature: &Signature) -> Result<(Program, ModelProto)> {
-    let mut compiled = fuse::compile(network.graph()?, signature)?;
-    fuse::join_layers(&mut compiled.0);
-    Ok(compiled)
+    let (mut program, graph) = fuse::compile(network.graph()?, signature)?;
+    fuse::mark_sensitive_layers(&mut program, &network.weights()?);
+    fuse::join_layers(&mut program);
+    Ok((program, runner::with_weights(graph, network)?))
 }
 
 /// The program for this signature, and the graph that tract runs it in.
@@ -66,33 +71,64 @@ pub fn program(network: &Component, signature: &Signature) -> Result<(Program, M
     Ok(compiled)
 }
 
+/// When a pack's contents are checked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Checking {
+    /// By the first evaluation.
+    OnUse,
+    /// At once, so that a damaged pack is passed over, and made again in the cache.
+    Now,
+}
+
 pub fn packed_weights(
     network: &Component,
     program: &mut Program,
-    (target, threads): (Target, usize),
+    target: Target,
+    options: &DeviceOptions,
+    checking: Checking,
     progress: &Progress,
 ) -> Result<PackedWeights> {
     let pack = Pack::lay_out(program, network, target)?;
-    let found = || find(network, &pack.file_name(), |file| pack.accept(file));
+    let threads = options.thread_count();
+    let releases = options.low_memory || pack.is_cheap_to_release();
+    let is_intact = |weights: &mut PackedWeights| {
+        checking == Checking::OnUse
+            || Pool::new(threads).is_ok_and(|mut pool| weights.check(weights.words().len(), &mut pool))
+    };
+    let found = || {
+        find(network, &pack.file_name(), |file| {
+            let mut weights = pack.accept(file, releases)?;
+            is_intact(&mut weights).then_some(weights)
+        })
+    };
+    if let Some(weights) = found() {
+        return Ok(weights);
+    }
+    // Without a pack these are needed, and a fault in them is no reason to pack in memory instead.
+    let stored = network.weights()?;
     let cached = || -> Result<PackedWeights> {
         let folder = cache_folder()?;
         let _lock = cache::lock(&folder)?;
         // Another process may have packed it while this one waited.
-        if found().is_none() {
-            // They may take gigabytes, and a board has no room for two of each.
-            let stored = folder.read_dir()?.flatten().map(|entry| entry.path());
-            stored.filter(|path| pack::is_outdated(path)).for_each(|path| _ = std::fs::remove_file(path));
-            files::write_whole(&folder.join(pack.file_name()), |file| pack.write(network, threads, file, progress))?;
+        if let Some(weights) = found() {
+            return Ok(weights);
         }
-        found().context("the packed weights vanished")
+        // They may take gigabytes, and a board has no room for two of each.
+        let path = folder.join(pack.file_name());
+        let others = folder.read_dir()?.flatten().map(|entry| entry.path());
+        others
+            .filter(|other| *other == path || pack::is_outdated(other))
+            .for_each(|path| _ = std::fs::remove_file(path));
+        files::write_whole(&path, |file| pack.write(&stored, threads, file, progress))?;
+        found().with_context(|| format!("{} does not read back as it was written", path.display()))
     };
-    found().map_or_else(cached, Ok).or_else(|reason| {
+    cached().or_else(|reason| {
         progress.check()?;
         let megabytes = pack.file_len() / 1_000_000;
         let mut memory = MmapMut::map_anon(pack.file_len()).with_context(|| format!("there is no room for {megabytes} MB of weights"))?;
-        pack.write(network, threads, &mut &mut memory[..], progress)?;
+        pack.write(&stored, threads, &mut &mut memory[..], progress)?;
         progress.note(&format!("{reason}. The weights are packed in {megabytes} MB of memory instead; `fewstep export --pack` stores them in the bundle"));
-        Ok(PackedWeights { file: memory.make_read_only()?, is_stored: false })
+        pack.accept(memory.make_read_only()?, false).context("the weights were packed wrongly")
     })
 }
 
@@ -109,5 +145,5 @@ pub fn pack_into_bundle(
     std::fs::create_dir_all(&folder).with_context(|| files::cannot_write(&folder))?;
     write_program(&folder.join(program_name(network, signature)?), &compiled)?;
     let pack = Pack::lay_out(&mut compiled.0, network, target)?;
-    files::write_whole(&folder.join(pack.file_name()), |file| pack.write(network, threads, file, progress))
+    files::write_whole(&folder.join(pack.file_name()), |file| pack.write(&network.weights()?, threads, file, progress))
 }

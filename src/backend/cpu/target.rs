@@ -47,7 +47,7 @@ impl Target {
         self.instructions.layout(self.precision != Precision::F32).context("these instructions lack this precision")
     }
 
-    /// Narrows the weights of the layers that gain by it.
+    /// Narrows the weights of the layers that gain by it, and widens those that need it.
     pub fn specialise(self, program: &mut Program) -> Result<()> {
         let (encoding, mut is_bounded) = (self.layout()?.encoding, vec![false; program.maps.len()]);
         // The errors of the first and the last convolution go into the output by the shortest way.
@@ -61,9 +61,10 @@ impl Target {
             is_bounded[step.output] = matches!(step.op, Op::Attention { .. } | Op::LayerNorm { .. });
             let varies = step.varies();
             let Op::Conv(op) = &mut step.op else { continue };
+            let is_widened = op.is_sensitive && self.precision == Precision::Half;
             if op.reading.upsample && op.conv.keeps_size(op.reading.size) {
                 op.conv.filters.algorithm = Algorithm::Doubled;
-            } else if encoding == Encoding::I16 || self.precision == Precision::Int8 {
+            } else if !is_widened && (encoding == Encoding::I16 || self.precision == Precision::Int8) {
                 // Narrow weights leave room for F(4) in the widest layers too.
                 op.conv.filters.algorithm = Algorithm::choose(op.conv.filters.kernel, op.conv.stride, op.conv.size, 0);
             }
@@ -72,10 +73,13 @@ impl Target {
             let is_even = op.reading.norm.is_some()
                 || op.conv.filters.algorithm == Algorithm::Doubled
                 || op.reading.sources.iter().all(|&map| is_bounded[map]);
-            if self.precision == Precision::Int8 && varies && is_even && !wide.contains(&Some(index)) {
-                op.conv.filters.narrow = Some(Encoding::I8);
-            } else if encoding == Encoding::I16 && op.conv.rows() <= MEMORY_BOUND_ROWS {
-                op.conv.filters.narrow = Some(Encoding::I12);
+            if is_widened {
+                op.conv.filters.encoding = Some(Encoding::F32);
+            } else if self.precision == Precision::Int8 && varies && is_even && !wide.contains(&Some(index)) {
+                op.conv.filters.encoding = Some(Encoding::I8);
+            } else if encoding == Encoding::I16 && varies && op.conv.rows() <= MEMORY_BOUND_ROWS {
+                // Not the time embedding, whose error is the same at every pixel: 12 bits there can cost 15 dB.
+                op.conv.filters.encoding = Some(Encoding::I12);
             }
             op.weights.form = Form::Filters(op.conv.filters.clone());
         }

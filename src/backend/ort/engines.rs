@@ -4,11 +4,11 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use crate::bundle::{Component, PACKED, cache, files};
+use crate::bundle::{Component, PACKED, cache, checksum, files};
 
-/// Written last, so that an engine cut short by a power failure is never loaded.
+/// Holds the engines' checksum. It is written last, so that an engine cut short by a power failure is never loaded.
 const COMPLETE: &str = "complete";
 
 pub struct EngineFolder {
@@ -22,11 +22,25 @@ pub fn name(network: &Component, settings: &str) -> Result<String> {
     Ok(format!("tensorrt-{}", cache::key(&[network.hash.as_bytes(), &network.graph_bytes()?, settings.as_bytes()])))
 }
 
+/// The checksum of the engines in a folder. The timings beside them are written again at each start.
+fn engines_checksum(folder: &Path) -> Result<[u8; 8]> {
+    let mut engines: Vec<PathBuf> = folder.read_dir()?.flatten().map(|entry| entry.path()).collect();
+    engines.retain(|path| path.extension().is_some_and(|extension| extension == "engine"));
+    engines.sort();
+    ensure!(!engines.is_empty(), "TensorRT has written no engine");
+    let sums = engines.iter().map(|path| Ok(checksum::fast(&files::map(path)?))).collect::<Result<Vec<_>>>()?;
+    Ok(checksum::fast(sums.as_flattened()))
+}
+
+fn is_complete(folder: &Path) -> bool {
+    std::fs::read(folder.join(COMPLETE)).is_ok_and(|stored| engines_checksum(folder).is_ok_and(|sum| stored == sum))
+}
+
 impl EngineFolder {
     /// The finished folder in the bundle or in the cache, or else an empty one in the cache.
     pub fn find(bundle: &Path, name: &str) -> Result<Self> {
         let in_bundle = bundle.join(PACKED).join(name);
-        if in_bundle.join(COMPLETE).exists() {
+        if is_complete(&in_bundle) {
             return Ok(Self { path: in_bundle, building: None });
         }
         let in_cache = cache::folder().and_then(|folder| Self::within(&folder.join(PACKED), name));
@@ -38,9 +52,8 @@ impl EngineFolder {
     /// The finished folder of this name in `parent`, or else an empty one.
     pub fn within(parent: &Path, name: &str) -> Result<Self> {
         let path = parent.join(name);
-        let is_complete = || path.join(COMPLETE).exists();
-        let lock = (!is_complete()).then(|| cache::lock(parent)).transpose()?;
-        let building = lock.filter(|_| !is_complete());
+        let lock = (!is_complete(&path)).then(|| cache::lock(parent)).transpose()?;
+        let building = lock.filter(|_| !is_complete(&path));
         if building.is_some() {
             let emptied = if path.exists() { std::fs::remove_dir_all(&path) } else { Ok(()) };
             emptied.and_then(|()| std::fs::create_dir(&path)).with_context(|| files::cannot_write(&path))?;
@@ -52,15 +65,24 @@ impl EngineFolder {
         self.building.is_some()
     }
 
-    /// Marks the engine as whole, once it has run.
-    pub fn finish(self) -> Result<()> {
-        if !self.needs_building() {
-            return Ok(());
+    /// Marks a new engine as whole if `start` can run it from its file. ONNX Runtime does not check its own write,
+    /// so on a full disk the session that built the engine works while the file is cut.
+    pub fn finish<T>(self, start: impl FnOnce() -> Result<T>) -> Result<T> {
+        let finished = || -> Result<T> {
+            for entry in self.path.read_dir()? {
+                File::open(entry?.path())?.sync_all()?;
+            }
+            let sum = engines_checksum(&self.path)?;
+            let started = start()?;
+            files::write_whole(&self.path.join(COMPLETE), |file| Ok(file.write_all(&sum)?))?;
+            Ok(started)
+        };
+        let result = finished();
+        if result.is_err() {
+            // It may be what filled the disk.
+            let _ = std::fs::remove_dir_all(&self.path);
         }
-        for entry in self.path.read_dir()? {
-            File::open(entry?.path())?.sync_all()?;
-        }
-        files::write_whole(&self.path.join(COMPLETE), |_| Ok(()))
+        result.with_context(|| files::cannot_write(&self.path))
     }
 }
 
@@ -78,7 +100,21 @@ mod tests {
         let second = open();
         assert!(second.needs_building() && !engine.exists());
         std::fs::write(&engine, "whole").unwrap();
-        second.finish().unwrap();
+        second.finish(|| Ok(())).unwrap();
         assert!(!open().needs_building() && engine.exists());
+
+        std::fs::write(&engine, "whale").unwrap();
+        assert!(open().needs_building());
+    }
+
+    #[test]
+    fn an_engine_that_is_missing_or_does_not_load_is_not_marked() {
+        let parent = tempfile::tempdir().unwrap();
+        let open = || EngineFolder::within(parent.path(), "tensorrt-a").unwrap();
+        assert!(open().finish(|| Ok(())).is_err());
+        let folder = open();
+        std::fs::write(folder.path.join("model.engine"), "cut sho").unwrap();
+        assert!(folder.finish(|| -> Result<()> { anyhow::bail!("cannot deserialise") }).is_err());
+        assert!(open().needs_building());
     }
 }

@@ -1,17 +1,18 @@
 //! Rewrites a graph to compute in fp16 where that is safe.
 //!
-//! Layers with weights that read the image become fp16, and operators that only move or combine
+//! Layers with weights that read the image or the prompt become fp16, and operators that only move or combine
 //! values follow their inputs. All else stays f32: norms, attention's scores and softmax, and the
 //! time embedding, whose angles of up to a thousand radians fp16 cannot hold.
 
 use std::collections::{HashMap, HashSet};
 
 use half::f16;
+use prost::Message;
 use tract_onnx::pb::tensor_proto::DataType;
-use tract_onnx::pb::{GraphProto, NodeProto};
+use tract_onnx::pb::{GraphProto, ModelProto, NodeProto};
 
 use crate::bundle::onnx::{self, Attribute, FLOAT};
-use crate::bundle::{SAMPLE, Weights};
+use crate::bundle::{TIMESTEP, Weights};
 
 const HALF: i32 = DataType::Float16 as i32;
 
@@ -53,11 +54,18 @@ impl Rewriter {
     }
 }
 
-/// Afterwards the graph holds its own weights.
-pub fn convert(graph: &mut GraphProto, weights: &Weights) {
+/// The converted model as a file's bytes, which hold its weights.
+pub fn encode(mut model: ModelProto, weights: &Weights) -> Vec<u8> {
+    convert(model.graph.get_or_insert_default(), weights);
+    model.encode_to_vec()
+}
+
+fn convert(graph: &mut GraphProto, weights: &Weights) {
     let stored: HashSet<String> =
         graph.initializer.iter().filter(|tensor| onnx::is_external(tensor)).map(|tensor| tensor.name.clone()).collect();
-    let mut varying = HashSet::from([SAMPLE.to_owned()]);
+    // A product of two varying values is attention's, whether its keys come from the image or from the prompt.
+    let mut varying: HashSet<String> =
+        graph.input.iter().map(|input| input.name.clone()).filter(|name| name != TIMESTEP).collect();
     let mut rewriter = Rewriter {
         halves: stored.iter().map(|name| (name.clone(), format!("{name}/half"))).collect(),
         ..Default::default()

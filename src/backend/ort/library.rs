@@ -42,9 +42,10 @@ fn load() -> Result<Runtime> {
             format!("no usable libonnxruntime was found; {REMEDY}, or set {VARIABLE} to its library")
         })?,
     };
-    // Failures come back as errors, so its log would only repeat them.
-    let environment = builder.with_telemetry(false).with_logger(std::sync::Arc::new(|_, _, _, _, _| ())).build()?;
-    environment.set_log_level(ort::logging::LogLevel::Fatal);
+    let logger =
+        std::sync::Arc::new(|level, _: &str, _: &str, _: &str, message: &str| super::log::record(level, message));
+    let environment = builder.with_telemetry(false).with_logger(logger).build()?;
+    environment.set_log_level(ort::logging::LogLevel::Error);
     let minor_version = ort::util::probe(&path).context("ONNX Runtime does not tell its version")?;
     Ok(Runtime { environment, minor_version, path })
 }

@@ -50,9 +50,8 @@ fn tensorrt_options(tuning: &Tuning) -> Options {
         ("trt_profile_opt_shapes", profile.clone()),
         ("trt_profile_max_shapes", profile),
     ];
-    if tuning.half {
-        options.extend([("trt_fp16_enable", ON.into()), ("trt_layer_norm_fp32_fallback", ON.into())]);
-    }
+    // `trt_fp16_enable` would let any layer run in fp16, the timestep's sines too. Without it, the network is
+    // strongly typed, and keeps the types of the graph.
     if let Some(folder) = tuning.engine_folder.map(|folder| folder.to_string_lossy().into_owned()) {
         options.extend([
             ("trt_engine_cache_enable", ON.into()),
@@ -62,6 +61,12 @@ fn tensorrt_options(tuning: &Tuning) -> Options {
         ]);
     }
     options
+}
+
+/// Whether the TensorRT that has been loaded keeps a graph's types. Before version 10 it has only the mode in which
+/// it chooses them itself. ONNX Runtime does not tell which version it has, but the system does.
+pub fn has_strong_types() -> bool {
+    !std::fs::read_to_string("/proc/self/maps").is_ok_and(|mapped| mapped.contains("libnvinfer.so.8"))
 }
 
 /// The Python package that has the back end's provider, and what else it needs.

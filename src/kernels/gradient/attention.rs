@@ -15,9 +15,12 @@ use crate::kernels::{Attention, Engine, Pool};
 
 impl Attention {
     pub fn gradient_scratch_len(&self, engine: Engine, threads: usize) -> usize {
-        let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        let shared = 2 * (heads.packed_len(self.queries.max(self.keys)) + self.heads * padded(self.queries));
-        Scratch::len(threads, 2 * heads.columns_len(), shared)
+        let len = |engine: Engine| {
+            let heads = Heads::new(self.heads, self.head_size, engine.layout());
+            let shared = 2 * (heads.packed_len(self.queries.max(self.keys)) + self.heads * padded(self.queries));
+            Scratch::len(threads, 2 * heads.columns_len(), shared)
+        };
+        len(engine).max(len(engine.widened()))
     }
 
     /// From the query, the key, the value, the output and its gradient, to the first three's gradients.
@@ -28,6 +31,7 @@ impl Attention {
         gradients: [&mut [f32]; 3],
         scratch: &mut [f32],
     ) {
+        let engine = if self.sharp_heads(engine, pool, query, key).is_empty() { engine } else { engine.widened() };
         let heads = Heads::new(self.heads, self.head_size, engine.layout());
         assert!([query, output, gradient, gradients[0]].iter().all(|map| map.len() == self.queries * heads.stride));
         assert!([key, value, gradients[1], gradients[2]].iter().all(|map| map.len() == self.keys * heads.stride));
@@ -40,12 +44,12 @@ impl Attention {
         // own tokens of one head.
         dispatch!(engine, A => unsafe {
             let own = |thread: usize| [0, 1].map(|half| scratch.own(thread).add(half * heads.columns_len()));
-            let packed = [heads.pack::<A>(pool, (key, Some(key)), scratch, 0), heads.pack::<A>(pool, (value, None), scratch, second)];
+            let packed = [heads.pack::<A>(pool, (key, Some(key)), &|_| true, scratch, 0), heads.pack::<A>(pool, (value, None), &|_| true, scratch, second)];
             let blocks = self.queries.div_ceil(A::LAYOUT.panel);
             pool.run(self.heads * blocks, &|task, thread| {
                 A::compile(#[inline(always)] || job.queries::<A>(packed, [task % blocks * A::LAYOUT.panel, task / blocks], own(thread)));
             });
-            let packed = [(query, 0), (gradient, second)].map(|(map, offset)| heads.pack::<A>(pool, (map, Some(map)), scratch, offset));
+            let packed = [(query, 0), (gradient, second)].map(|(map, offset)| heads.pack::<A>(pool, (map, Some(map)), &|_| true, scratch, offset));
             let blocks = self.keys.div_ceil(A::LAYOUT.panel);
             pool.run(self.heads * blocks, &|task, thread| {
                 A::compile(#[inline(always)] || job.keys::<A>(packed, [task % blocks * A::LAYOUT.panel, task / blocks], own(thread)));

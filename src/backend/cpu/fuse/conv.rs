@@ -35,6 +35,7 @@ pub fn fuse(graph: &Graph, maps: &mut Maps, node: &NodeProto, absorbed: &mut Has
         conv: layer.conv,
         residual: None,
         gain: 1.0,
+        is_sensitive: false,
     };
 
     // Follow the result for as long as one node alone reads it.

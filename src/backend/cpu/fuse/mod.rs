@@ -14,6 +14,7 @@ mod pointwise;
 mod reading;
 mod resample;
 mod schedule;
+mod sensitivity;
 mod single_head;
 
 use std::collections::{HashMap, HashSet};
@@ -30,6 +31,7 @@ use super::program::{MapId, Op, Program};
 use crate::bundle::onnx::{self, Signature};
 
 pub use graph::RESHAPES;
+pub use sensitivity::mark as mark_sensitive_layers;
 
 /// An operator of ours, and the value that it computes.
 struct Fused {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::super::arena::{self, Others};
 use super::super::program::{ByChannel, ConvOp, Form, MapId, Op, Step, Weight};
 use super::super::step::{Memory, Workspace, combine};
+use super::crew::Layer;
 use super::image::Image;
 use super::{Parameters, Tape};
 use crate::kernels::gradient::{self, Target};
@@ -142,7 +143,11 @@ impl Tape {
                 }
             }
             if let Some(adjoint) = op.conv.adjoint(op.reading.size).filter(|_| reaches_input) {
-                self.crew.pack(&adjoint.filters, op.weights.values(parameters, &mut self.merged));
+                self.crew.pack(
+                    Layer::Adjoint(step.output),
+                    &adjoint.filters,
+                    op.weights.values(parameters, &mut self.merged),
+                );
             }
         }
         if reaches_input {

@@ -1,13 +1,16 @@
 //! The threads of a pass. Where the images divide well among them, each takes whole images, so no
 //! feature map moves between two cores' caches. Otherwise all share each image. No result differs.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 
 use super::super::arena;
 use super::super::program::{MapId, Op, Program};
 use super::super::step::Workspace;
+use crate::bundle::Weights;
 use crate::kernels::gradient::{BLOCKS, InputGradient};
-use crate::kernels::{AlignedBuffer, Engine, Filters, padded};
+use crate::kernels::{AlignedBuffer, Engine, Filters, Unpacked, padded};
 
 pub struct Worker {
     pub workspace: Workspace,
@@ -15,11 +18,21 @@ pub struct Worker {
     pub buffers: [AlignedBuffer; 2],
 }
 
+/// A convolution, by the map that it writes, or the one that takes its gradient back.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Layer {
+    Forward(MapId),
+    Adjoint(MapId),
+}
+
 pub struct Crew {
     pub all: Worker,
     each: Vec<Worker>,
     /// One layer's filters.
     pub packed: AlignedBuffer,
+    /// Each layer's factors for its input channels. Any would give the same function, and training hardly changes
+    /// which channels are large, so they are kept from the first weights. A resumed run has the same ones.
+    factors: HashMap<Layer, Vec<f32>>,
     /// Ones and zeros, for the most channels.
     pub neutral: [Vec<f32>; 2],
 }
@@ -30,42 +43,49 @@ fn divides_well(images: usize, threads: usize) -> bool {
 
 impl Crew {
     /// `trains` says whether weights get gradients.
-    pub fn new(program: &Program, engine: Engine, [threads, images]: [usize; 2], trains: bool) -> Result<Self> {
+    pub fn new(
+        program: &Program,
+        stored: &Weights,
+        engine: Engine,
+        [threads, images]: [usize; 2],
+        trains: bool,
+    ) -> Result<Self> {
         let worker = |threads: usize, least_scratch: usize| -> Result<Worker> {
             let [scratch_len, input_len, spread_len] = image_room(program, engine, threads);
             let workspace = Workspace::new(program, engine, threads, scratch_len.max(least_scratch))?;
             Ok(Worker { workspace, buffers: [arena::allocate(input_len + padded(1))?, arena::allocate(spread_len)?] })
         };
         let (mut scratch_len, mut packed_len, mut depth) = (0, 0, 0);
-        for op in program.steps.iter().filter_map(|step| if let Op::Conv(op) = &step.op { Some(op) } else { None }) {
+        let mut factors = HashMap::new();
+        for step in &program.steps {
+            let Op::Conv(op) = &step.op else { continue };
             scratch_len =
                 scratch_len.max(usize::from(trains) * op.conv.weight_gradient_scratch_len(engine, threads, images));
-            for conv in op.conv.adjoint(op.reading.size).iter().chain([&op.conv]) {
+            let adjoint = op.conv.adjoint(op.reading.size);
+            let backward = adjoint.iter().map(|adjoint| (Layer::Adjoint(step.output), adjoint));
+            for (layer, conv) in backward.chain([(Layer::Forward(step.output), &op.conv)]) {
+                factors.insert(layer, conv.filters.packed_factors(engine.layout(), op.weights.constant.values(stored)));
                 scratch_len = scratch_len.max(conv.filters.packing_scratch_len(threads));
                 packed_len = packed_len.max(conv.filters.packed_len(engine.layout()));
                 depth = depth.max(conv.filters.depth());
             }
+            stored.release();
         }
         let alone = if divides_well(images, threads) { threads } else { 0 };
         Ok(Self {
             all: worker(threads, scratch_len)?,
             each: (0..alone).map(|_| worker(1, 0)).collect::<Result<_>>()?,
             packed: arena::allocate(packed_len)?,
+            factors,
             neutral: [vec![1.0; depth], vec![0.0; depth]],
         })
     }
 
     /// Packs the filters that the next call to [`Self::each`] passes on.
-    pub fn pack(&mut self, filters: &Filters, weights: &[f32]) {
+    pub fn pack(&mut self, layer: Layer, filters: &Filters, values: &[f32]) {
         let Workspace { engine, pool, scratch, .. } = &mut self.all.workspace;
-        let layout = engine.layout();
-        filters.pack(
-            (*engine, pool),
-            layout,
-            (weights, 0..filters.panels(layout)),
-            &mut self.packed[..filters.packed_len(layout)],
-            scratch,
-        );
+        let weights = Unpacked { values, factors: &self.factors[&layer] };
+        filters.pack((*engine, pool), weights, &mut self.packed[..filters.packed_len(engine.layout())], scratch);
     }
 
     /// Calls `work` on each image's item, with the packed filters and the ones and zeros.

@@ -15,12 +15,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use tract_onnx::prelude::{TValue, TVec};
 
-use self::crew::Crew;
+use self::crew::{Crew, Layer};
 use self::schedule::{Action, Job, Schedule};
 use super::arena::{self, Others, Place};
 use super::fuse;
 use super::program::{self, Constant, Form, MapId, Op, Program, Weight};
-use super::runner::{Runner, floats};
+use super::runner::{self, Runner, floats};
 use super::step::Memory;
 use super::target::Target;
 use crate::backend::{DeviceOptions, Precision};
@@ -101,7 +101,8 @@ impl Tape {
         let vectors = program.weights().filter(|weight| matches!(weight.form, Form::Channels(_)));
         let vectors_len = program::lay_out(vectors, engine.layout());
         let in_tract = graph.graph.iter().flat_map(|graph| &graph.node).flat_map(onnx::reads).collect();
-        let trained = trained_tensors(network, &program, &in_tract, wanted)?;
+        let stored = network.weights()?;
+        let trained = trained_tensors(&stored, &program, &in_tract, wanted);
         let mut flows = vec![false; program.maps.len()];
         for step in &program.steps {
             let is_trained = |weight: &&Weight| weight.name().is_some_and(|name| trained.contains_key(name));
@@ -123,8 +124,8 @@ impl Tape {
         let schedule = job.schedule(wanted.budget / 4);
 
         Ok(Self {
-            importer: Runner::new(graph, network, signature, None)?,
-            crew: Crew::new(&program, engine, [threads, schedule.images], !trained.is_empty())?,
+            importer: Runner::new(runner::with_weights(graph, network)?, signature, None)?,
+            crew: Crew::new(&program, &stored, engine, [threads, schedule.images], !trained.is_empty())?,
             arena: arena::allocate(schedule.len)?,
             written: vec![false; program.maps.len()],
             program: Arc::new(program),
@@ -185,7 +186,11 @@ impl Tape {
         self.places[step.output].start = start;
         let mut packed_len = 0;
         if let Op::Conv(op) = &step.op {
-            self.crew.pack(&op.conv.filters, op.weights.values(parameters, &mut self.merged));
+            self.crew.pack(
+                Layer::Forward(step.output),
+                &op.conv.filters,
+                op.weights.values(parameters, &mut self.merged),
+            );
             packed_len = op.conv.filters.packed_len(self.crew.all.workspace.engine.layout());
         }
         let place = self.places[step.output];
@@ -283,12 +288,12 @@ impl Tape {
 
 /// The wanted tensors, less those that tract also reads and those that stand for groups of channels.
 fn trained_tensors(
-    network: &Component,
+    weights: &Weights,
     program: &Program,
     in_tract: &HashSet<&str>,
     wanted: &Wanted,
-) -> Result<BTreeMap<String, usize>> {
-    let (weights, mut trained) = (network.weights()?, BTreeMap::new());
+) -> BTreeMap<String, usize> {
+    let mut trained = BTreeMap::new();
     let lens: BTreeMap<&str, usize> = weights.shapes().map(|(name, shape)| (name, shape.iter().product())).collect();
     for weight in program.weights() {
         let Some((&name, &len)) = weight.name().and_then(|name| lens.get_key_value(name)) else { continue };
@@ -299,5 +304,5 @@ fn trained_tensors(
         };
         *trained.entry(name).or_insert(!in_tract.contains(name)) &= is_wanted;
     }
-    Ok(trained.into_iter().filter(|(_, is_trained)| *is_trained).map(|(name, _)| (name.into(), lens[name])).collect())
+    trained.into_iter().filter(|(_, is_trained)| *is_trained).map(|(name, _)| (name.into(), lens[name])).collect()
 }

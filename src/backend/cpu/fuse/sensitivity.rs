@@ -1,0 +1,67 @@
+//! Finds the layers whose rounding errors a sharp attention would amplify.
+//!
+//! A relative error in a query or a key becomes that error times the score in the softmax's exponent. So where scores
+//! are large, 16 bits are too few for every layer that comes before, and widening the scores alone gains nothing.
+
+use super::super::program::{ByChannel, ConvOp, MapId, Op, Program};
+use crate::bundle::Weights;
+use crate::kernels::Attention;
+
+/// The deviation of the scores from which an attention is sharp. The heads of the default model, of ViT and of DINOv2
+/// have from 0.2 to 3.7.
+const SHARP_DEVIATION: f32 = 8.0;
+
+/// Marks every layer up to the last sharp attention.
+pub fn mark(program: &mut Program, stored: &Weights) {
+    let is_sharp = |index: &usize| {
+        let Op::Attention { attention, inputs: [query, key, _] } = &program.steps[*index].op else { return false };
+        let deviation = score_deviation(program, attention, [*query, *key], stored);
+        stored.release();
+        deviation.is_some_and(|deviation| deviation > SHARP_DEVIATION)
+    };
+    let last = (0..program.steps.len()).rfind(is_sharp).unwrap_or(0);
+    for step in &mut program.steps[..last] {
+        if let Op::Conv(op) = &mut step.op {
+            op.is_sensitive = true;
+        }
+    }
+}
+
+/// That of the sharpest head, for normalised inputs whose channels are independent. It needs only the weights, and
+/// uneven channels do not change it.
+fn score_deviation(program: &Program, attention: &Attention, maps: [MapId; 2], stored: &Weights) -> Option<f32> {
+    let variances = |map: MapId| match &program.steps.iter().find(|step| step.output == map)?.op {
+        Op::Conv(op) => output_variances(op, stored),
+        _ => None,
+    };
+    let products: Vec<f32> =
+        variances(maps[0])?.iter().zip(variances(maps[1])?).map(|(query, key)| query * key).collect();
+    let heads = products.chunks(attention.head_size).map(|head| attention.scale * head.iter().sum::<f32>().sqrt());
+    heads.reduce(f32::max)
+}
+
+/// The variance of each output of a linear layer, if its inputs have 1 before their norm's gains.
+fn output_variances(op: &ConvOp, stored: &Weights) -> Option<Vec<f32>> {
+    let filters = &op.conv.filters;
+    let inputs: usize = filters.inputs.iter().sum();
+    let weights = op.weights.constant.values(stored);
+    (weights.len() == inputs * filters.outputs).then_some(())?;
+    let mut gains = vec![op.gain; inputs];
+    for affine in op.reading.affine.iter().filter(|affine| affine.scales) {
+        let ByChannel::Weight(weight) = &affine.values else { continue };
+        let values = weight.constant.values(stored);
+        let group = inputs.checked_div(values.len())?.max(1);
+        gains.chunks_mut(group).zip(values).for_each(|(gains, value)| gains.iter_mut().for_each(|gain| *gain *= value));
+    }
+    let mut variances = vec![0.0; filters.outputs];
+    if filters.transposed {
+        for (row, gain) in weights.chunks_exact(filters.outputs).zip(&gains) {
+            variances.iter_mut().zip(row).for_each(|(variance, weight)| *variance += (weight * gain).powi(2));
+        }
+    } else {
+        for (row, variance) in weights.chunks_exact(inputs).zip(&mut variances) {
+            *variance = row.iter().zip(&gains).map(|(weight, gain)| (weight * gain).powi(2)).sum();
+        }
+    }
+    Some(variances)
+}

@@ -1,0 +1,93 @@
+//! `fewstep info PICTURE`: the command that makes a picture again, and whether it still would.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+
+use super::generate;
+use super::provenance::{self, Argument, Command, MODEL_OPTIONS};
+use crate::export::{Base, Origin};
+use crate::pipeline::fitted_solver;
+use crate::{Progress, Sampler};
+
+/// The words of the command. What is missing, or has changed, is told to `progress`.
+pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
+    let failure = || {
+        format!(
+            "cannot read a command from {}; name a PNG that `fewstep generate` wrote, or a model with --model",
+            picture.display()
+        )
+    };
+    let mut stored = Command::read(picture).with_context(failure)?;
+    let mut is_model_found = true;
+    for Argument { option, value, key } in &mut stored.options {
+        let Some(key) = key else { continue };
+        let is_model = MODEL_OPTIONS.contains(&option.as_str());
+        let Some(path) = provenance::find(key) else {
+            progress.note(&format!("this machine does not know where {value} is; give --{option} its path"));
+            is_model_found &= !is_model;
+            continue;
+        };
+        if !is_model && provenance::key(option, Path::new(&path), None).ok().as_ref() != Some(key) {
+            progress.note(&changed(&path));
+        }
+        *value = path;
+    }
+    let options = stored.options.iter().map(|Argument { option, value, .. }| format!("--{option}={value}"));
+    let words: Vec<String> = ["fewstep".to_owned(), "generate".into()].into_iter().chain(options).collect();
+    let arguments = parse(&stored, &words).with_context(failure)?;
+    if is_model_found && let Err(error) = check_model(&stored, &arguments, progress) {
+        progress.note(&format!("the command would now fail: {error:#}"));
+    }
+    Ok(words)
+}
+
+fn changed(subject: &str) -> String {
+    format!("{subject} has changed since the picture was made, so this command makes another picture")
+}
+
+fn parse(stored: &Command, words: &[String]) -> Result<generate::Arguments> {
+    // A stranger's picture must not choose what is written.
+    let is_harmless = |Argument { option, .. }: &Argument| {
+        option.chars().all(|letter| letter.is_ascii_lowercase() || letter == '-')
+            && !["output", "animation"].contains(&option.as_str())
+    };
+    ensure!(stored.options.iter().all(is_harmless), "it names an option that fewstep does not record");
+    match super::Arguments::try_parse_from(words).map_err(|error| anyhow::anyhow!("{}", error.kind()))?.command {
+        super::Command::Generate(arguments) => Ok(arguments),
+        _ => bail!("it is not a `generate`"),
+    }
+}
+
+/// Opens the model as the command would, unless that takes a download.
+fn check_model(stored: &Command, arguments: &generate::Arguments, progress: &Progress) -> Result<()> {
+    let named = &arguments.model;
+    let origin = Origin { base: Base::Model(named.model.clone()), lora: named.lora.clone(), vae: named.vae.clone() };
+    if !origin.is_at_hand() {
+        return Ok(());
+    }
+    let model = named.load(arguments.schedule.clone(), &Progress::default())?;
+    let parts = || stored.options.iter().filter(|argument| MODEL_OPTIONS.contains(&argument.option.as_str()));
+    let subject = parts().map(|argument| argument.value.as_str()).collect::<Vec<_>>().join(" or ");
+    let has_other_key = |Argument { option, value, key }: &Argument| {
+        key.is_some() && provenance::key(option, Path::new(value), Some(model.manifest())).ok() != *key
+    };
+    if stored.version.as_deref() == Some(provenance::VERSION) {
+        if stored.bundle_key != Some(model.bundle().key()?) {
+            progress.note(&changed(&subject));
+            return Ok(());
+        }
+    } else if parts().any(has_other_key) {
+        progress.note(&format!(
+            "{subject} has changed since the picture was made, or this release reads its settings otherwise, so this command may make another picture"
+        ));
+    }
+    if let (Sampler::Fitted, Some(steps), Some(key)) = (arguments.sampler, arguments.steps, &stored.solver_key) {
+        let solver = fitted_solver(&model, steps, arguments.cfg_scale)?;
+        if solver.is_none_or(|solver| solver.key != *key) {
+            progress.note(&changed(&format!("the fitted solver for {steps} steps")));
+        }
+    }
+    Ok(())
+}
