@@ -1,4 +1,4 @@
-"""Makes a few channels of a network much larger or smaller than the rest, and undoes that in the weights that read them.
+"""Makes a few channels of a network far larger or smaller than the rest, and undoes that in the weights that read them.
 
 Each change keeps the function, or one as tame where an activation lies between, so f32 shows what rounding should give.
 """

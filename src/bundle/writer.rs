@@ -166,11 +166,11 @@ impl NetworkWriter {
     }
 
     /// Stores each of a model's external tensors, as `change` leaves its values, given its name and shape.
-    pub fn add_all(
+    pub fn add_all<'a>(
         &mut self,
         model: &mut ModelProto,
-        weights: &Weights,
-        mut change: impl FnMut(&str, &[usize], &mut Cow<[f32]>) -> Result<()>,
+        weights: &'a Weights,
+        mut change: impl FnMut(&str, &[usize], &mut Cow<'a, [f32]>) -> Result<()>,
     ) -> Result<()> {
         for tensor in
             model.graph.get_or_insert_default().initializer.iter_mut().filter(|tensor| onnx::is_external(tensor))

@@ -76,13 +76,14 @@ impl Method for Direct {
         let (columns, row_stride) = (window(conv, block.size)[1], A::ENCODING.row_stride(job.depth));
         let panel_width = A::LAYOUT.panel;
         // Each output pixel's first row of input, and its place in the map.
-        let (mut offsets, mut places) = ([0; MOST_PIXELS], [0; MOST_PIXELS]);
+        let mut offsets = [0; MOST_PIXELS];
         for y in 0..height {
             for x in 0..width {
                 offsets[y * width + x] = (y * conv.stride[0] * columns + x * conv.stride[1]) * row_stride;
-                places[y * width + x] = (block.origin[0] + y) * conv.size[1] + block.origin[1] + x;
             }
         }
+        let mut places = [0; MOST_PIXELS];
+        block.pixels(conv.size[1]).enumerate().for_each(|(index, pixel)| places[index] = pixel);
         let (gated, written) = (conv.filters.gated, panel_width >> usize::from(conv.filters.gated));
         let first = panel * written;
         for tap in 0..kernel_height * kernel_width {

@@ -391,6 +391,18 @@ fn a_task_s_panic_reaches_the_caller_and_the_pool_goes_on() {
 }
 
 #[test]
+fn the_pool_takes_more_tasks_than_a_ticket_counts() {
+    const TASKS: usize = (1 << 24) + 2;
+    let last_runs = AtomicUsize::new(0);
+    Pool::new(2).unwrap().run(TASKS, &|task, _| {
+        if task >= TASKS - 4 {
+            last_runs.fetch_add(1, Ordering::Relaxed);
+        }
+    });
+    assert_eq!(last_runs.into_inner(), 4);
+}
+
+#[test]
 fn the_pool_runs_each_task_once_even_after_sleeping() {
     let mut pool = Pool::new(5).unwrap();
     for tasks in (0..2000).map(|round| round % 23) {

@@ -23,7 +23,7 @@ pub enum Spacing {
     Trailing,
     /// diffusers' whole steps, spread from the last to zero.
     Linspace,
-    /// Among the steps that a consistency model was distilled on.
+    /// For lcm and tcd: among the steps that the model was distilled on.
     Distilled,
 }
 

@@ -226,6 +226,10 @@ impl Choices {
             sampler => (sampler, sampler.default_spacing()),
         };
         let spacing = self.spacing.unwrap_or(usual_spacing);
+        require!(
+            spacing != Spacing::Distilled || sampler.is_for_distilled(),
+            "--spacing distilled applies to --sampler lcm and tcd, not {sampler}"
+        );
         let eta = self.eta.or(sampler.eta().map(|(default, _)| default));
         let made = Self {
             sampler,
@@ -270,7 +274,7 @@ impl Choices {
     /// The ends of the sampler's segments, or `None` if it cannot make `count` evaluations.
     fn levels(self, schedule: &Schedule, spacing: Spacing, count: usize) -> Option<Vec<Level>> {
         let (segments, rounding) = match self.sampler {
-            Sampler::Ddim | Sampler::Ddpm | Sampler::Lcm | Sampler::Tcd => (count, Rounding::Ancestral),
+            Sampler::Ddim | Sampler::Ddpm => (count, Rounding::Ancestral),
             Sampler::Euler | Sampler::EulerA => (count, Rounding::Euler),
             Sampler::DpmMultistep2 | Sampler::DpmMultistep3 | Sampler::Unipc => (count, Rounding::Multistep),
             Sampler::DpmSolver2 | Sampler::DpmSolver3 => (self.dpm_orders(count).len(), Rounding::Ode),

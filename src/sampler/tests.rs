@@ -35,12 +35,20 @@ fn stock_samplers() -> impl Iterator<Item = Sampler> {
     Sampler::VARIANTS.iter().copied().filter(|sampler| ![Sampler::Auto, Sampler::Fitted].contains(sampler))
 }
 
+fn spacings(sampler: Sampler) -> impl Iterator<Item = Spacing> {
+    Spacing::VARIANTS
+        .iter()
+        .copied()
+        .filter(move |&spacing| spacing != Spacing::Distilled || sampler.is_for_distilled())
+}
+
 #[test]
 fn each_solver_converges_at_its_order() {
     let schedule = schedule(|_| ());
     // The sampler, its degree, the evaluations that are then doubled, and its order.
     let cases = [
-        (Sampler::Euler, None, 200, 1.0),
+        (Sampler::Sde, None, 200, 1.0),
+        (Sampler::Euler, None, 60, 1.0),
         (Sampler::Ddim, None, 60, 1.0),
         (Sampler::DpmSolver2, None, 60, 2.0),
         (Sampler::DpmSolver3, None, 30, 3.0),
@@ -55,7 +63,9 @@ fn each_solver_converges_at_its_order() {
     ];
     for (sampler, degree, steps, order) in cases {
         let error = |steps| {
-            let plan = Choices { degree, ..Choices::stock(sampler, Spacing::Logsnr, steps) }.plan(&schedule).unwrap().1;
+            let eta = (sampler == Sampler::Sde).then_some(0.0);
+            let plan =
+                Choices { degree, eta, ..Choices::stock(sampler, Spacing::Logsnr, steps) }.plan(&schedule).unwrap().1;
             let errors = solve(&schedule, &plan)
                 .into_iter()
                 .zip(START)
@@ -88,14 +98,15 @@ fn every_count_is_made_exactly_or_refused_with_one_that_works() {
     for (schedule, sampler) in
         schedules.iter().flat_map(|schedule| stock_samplers().map(move |sampler| (schedule, sampler)))
     {
-        for &spacing in Spacing::VARIANTS {
+        for spacing in spacings(sampler) {
             for steps in (1..=21).chain([64, 333, 999, 1000]) {
                 let case = format!("{sampler}, {spacing}, {steps}");
                 let plan = match plan(schedule, sampler, spacing, steps) {
                     Ok(plan) => plan,
                     Err(error) => {
                         let nearest = error.to_string().rsplit(' ').next().unwrap().parse().expect(&case);
-                        assert!(sampler == Sampler::DeisRhoRk || steps > 900, "{case}: {error}");
+                        let most = if spacing == Spacing::Distilled { 50 } else { 900 };
+                        assert!(sampler == Sampler::DeisRhoRk || steps > most, "{case}: {error}");
                         assert!(plan(schedule, sampler, spacing, nearest).is_ok(), "{case}");
                         continue;
                     }
@@ -127,7 +138,7 @@ fn auto_is_the_stock_sampler_that_it_names_and_is_stable() {
 #[test]
 fn a_cosine_schedule_starts_where_solvers_are_stable() {
     let schedule = schedule(|config| config.beta_schedule = BetaSchedule::Cosine);
-    for &spacing in Spacing::VARIANTS {
+    for spacing in spacings(Sampler::DpmSolver2) {
         let plan = plan(&schedule, Sampler::DpmSolver2, spacing, 30).unwrap();
         assert!(plan.levels[0].lambda() >= -5.1 && solve(&schedule, &plan).iter().all(|x| x.abs() < 2.0), "{spacing}");
     }
@@ -146,7 +157,7 @@ fn the_last_evaluation_changes_the_image() {
     }
     let schedule = schedule(|_| ());
     for sampler in stock_samplers() {
-        for &spacing in Spacing::VARIANTS {
+        for spacing in spacings(sampler) {
             let plan = plan(&schedule, sampler, spacing, 6).unwrap();
             let changed = run(&plan, &mut WrongAtLast(Gaussian(&schedule), 6)).unwrap()[0];
             assert!((changed - solve(&schedule, &plan)[0]).abs() > 1e-3, "{sampler}, {spacing}");
@@ -158,9 +169,13 @@ fn the_last_evaluation_changes_the_image() {
 fn stochastic_samplers_give_the_data_s_mean_and_deviation() {
     const LEN: usize = 8192;
     let schedule = schedule(|_| ());
-    for (sampler, eta) in
-        [(Sampler::Ddpm, None), (Sampler::Ddim, Some(0.6)), (Sampler::Sde, Some(0.5)), (Sampler::Sde, Some(1.5))]
-    {
+    for (sampler, eta) in [
+        (Sampler::Ddpm, None),
+        (Sampler::Ddim, Some(0.6)),
+        (Sampler::EulerA, Some(0.7)),
+        (Sampler::Sde, Some(0.5)),
+        (Sampler::Sde, Some(1.5)),
+    ] {
         let plan = Choices { eta, ..Choices::stock(sampler, Spacing::Quadratic, 400) }.plan(&schedule).unwrap().1;
         let mut executor = Executor::new(&plan, LEN, 1);
         let samples =
@@ -215,7 +230,10 @@ fn a_start_from_an_image_follows_the_flow_from_there_and_keeps_masked_pixels() {
         let mut executor = Executor::new(&plan, START.len(), 1);
         let image = executor.run(&mut Gaussian(&schedule), &mut [Generator::new(0)], |_| Ok(())).unwrap();
         assert!(plan.levels[0].index == 299.0 && [image[1], image[4]] == [START[1], START[4]], "{sampler}");
-        for pixel in [0, 2, 3].into_iter().filter(|_| ![Sampler::Ddpm, Sampler::Sde].contains(&sampler)) {
+        for pixel in [0, 2, 3]
+            .into_iter()
+            .filter(|_| ![Sampler::Ddpm, Sampler::Sde, Sampler::EulerA, Sampler::Lcm].contains(&sampler))
+        {
             let start = plan.levels[0].alpha as f32 * START[pixel] + plan.levels[0].sigma as f32 * noise[pixel];
             assert!((f64::from(image[pixel]) - Gaussian(&schedule).flow(start, 299.0, 0.0)).abs() < 0.02, "{sampler}");
         }

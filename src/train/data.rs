@@ -2,7 +2,7 @@
 //! with their number, and a step never waits for a large JPEG.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -21,28 +21,31 @@ const MOST_HELD_OUT: usize = 32;
 
 /// Equally long runs of values in a nameless file.
 struct Records {
-    file: File,
+    file: BufWriter<File>,
     len: usize,
     count: usize,
 }
 
 impl Records {
     fn new(near: &Path) -> Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(near).with_context(|| files::cannot_write(near))?, len: 0, count: 0 })
+        let file = tempfile::tempfile_in(near).with_context(|| files::cannot_write(near))?;
+        Ok(Self { file: BufWriter::with_capacity(1 << 18, file), len: 0, count: 0 })
     }
 
-    fn push(&mut self, values: &[f32], near: &Path) -> Result<()> {
-        (self.len, self.count) = (values.len(), self.count + 1);
-        self.file
-            .write_all(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)))
-            .with_context(|| files::cannot_write(near))
+    fn push(&mut self, values: &[f16], near: &Path) -> Result<()> {
+        self.len = values.len();
+        self.count += 1;
+        self.file.write_all(bytemuck::cast_slice(values)).with_context(|| files::cannot_write(near))
     }
 
     /// A single record stands for all.
     fn get(&mut self, number: usize) -> Result<Vec<f32>> {
         let mut values = vec![f16::ZERO; self.len];
         self.file.seek(SeekFrom::Start(2 * (number % self.count.max(1)) as u64 * self.len as u64))?;
-        self.file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read the decoded pictures back")?;
+        self.file
+            .get_mut()
+            .read_exact(bytemuck::cast_slice_mut(&mut values))
+            .context("cannot read the decoded pictures back")?;
         Ok(values.to_f32_vec())
     }
 }
@@ -75,17 +78,22 @@ impl Dataset {
         let (captions, mut used) = (captions.collect::<Result<Vec<_>>>()?, Vec::new());
         let (mut images, mut contexts, mut hasher) = (Records::new(near)?, Records::new(near)?, blake3::Hasher::new());
         album.read(model, decoding, |model, number, image| {
-            hasher.update(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(&image)));
+            let mut halves = Vec::<f16>::from_f32_slice(&image);
+            hasher.update(bytemuck::cast_slice(&halves));
             if let Some(caption @ (_, ids)) = captions.get(number) {
                 hasher.update(bytemuck::cast_slice(ids));
                 used.push(caption);
             }
-            images.push(&model.encode(image)?.mean, near)
+            if model.manifest().latent.is_some() {
+                halves = Vec::from_f32_slice(&model.encode(image)?.mean);
+            }
+            images.push(&halves, near)
         })?;
         // With little memory, only one network runs at a time.
         for ids in shared.iter().chain(used.iter().map(|(_, ids)| ids)) {
-            contexts.push(&model.context(ids)?, near)?;
+            contexts.push(&Vec::from_f32_slice(&model.context(ids)?), near)?;
         }
+        images.file.flush().and_then(|()| contexts.file.flush()).with_context(|| files::cannot_write(near))?;
         model.networks().stop_encoders();
         hasher.update(training.prompt.as_deref().unwrap_or_default().as_bytes());
         let (count, progress) = (images.count, model.progress());

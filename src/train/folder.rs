@@ -165,8 +165,10 @@ impl RunFolder {
             }
         }
         out.add_all(&mut graph, &state.base, |name, _, values| {
-            if state.tensors.contains_key(name) {
-                *values = state.values(name, &mut merged).to_vec().into();
+            match (state.tensors.contains_key(name), state.rank) {
+                (false, _) => {}
+                (true, None) => *values = state.factors(name)[0].into(),
+                (true, Some(rank)) => adapter::merge(values.to_mut(), state.factors(name), rank, 1.0)?,
             }
             Ok(())
         })?;

@@ -71,12 +71,14 @@ pub fn extract(stored: &DynamicImage, orientation: Orientation, crop: Crop, redu
         }};
     }
     match stored {
+        DynamicImage::ImageLuma8(pixels) => extract_from!(pixels),
+        DynamicImage::ImageLumaA8(pixels) => extract_from!(pixels),
         DynamicImage::ImageRgb8(pixels) => extract_from!(pixels),
         DynamicImage::ImageLuma16(pixels) => extract_from!(pixels),
         DynamicImage::ImageLumaA16(pixels) => extract_from!(pixels),
         DynamicImage::ImageRgb16(pixels) => extract_from!(pixels),
         DynamicImage::ImageRgba16(pixels) => extract_from!(pixels),
-        // Any other picture in these formats is read exactly as 8-bit RGBA.
+        // 8-bit RGBA, since none of these formats holds floats.
         other => extract_from!(other),
     }
 }
