@@ -1,6 +1,7 @@
 //! Multi-head attention with a running softmax (Dao et al. 2022), so no score matrix is built.
 
 use std::f32::consts::LOG2_E;
+use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -34,51 +35,70 @@ impl Attention {
         4 * self.heads * self.head_size * self.queries * self.keys
     }
 
-    /// A head whose scores the engine's encoding cannot hold well enough runs in `f32`.
+    /// Queries whose scores the engine's encoding cannot hold well enough are left for a second pass, in `f32`.
     pub fn run(&self, engine: Engine, pool: &mut Pool, maps: [&[f32]; 3], out: &mut [f32], scratch: &mut [f32]) {
-        let sharp = self.sharp_heads(engine, pool, maps[0], maps[1]);
-        let is_sharp = |head: usize| sharp.binary_search(&head).is_ok();
-        if sharp.len() < self.heads {
-            self.run_heads(engine, pool, &|head| !is_sharp(head), maps, out, scratch);
-        }
+        let sharp = self.pass(engine, pool, None, maps, out, scratch);
         if !sharp.is_empty() {
-            self.run_heads(engine.widened(), pool, &is_sharp, maps, out, scratch);
+            let wide = engine.widened();
+            let mut panels: Vec<QueryPanel> = Vec::new();
+            for QueryPanel { head, first } in sharp {
+                let firsts = (first..self.queries.min(first + engine.layout().panel)).step_by(wide.layout().panel);
+                panels.extend(firsts.map(|first| QueryPanel { head, first }));
+            }
+            panels.sort_unstable();
+            self.pass(wide, pool, Some(&panels), maps, out, scratch);
         }
     }
 
-    fn run_heads(
+    /// Computes the sorted `panels`, or else all. Returns those that were too sharp, and so not written.
+    pub(super) fn pass(
         &self,
         engine: Engine,
         pool: &mut Pool,
-        wanted: &(dyn Fn(usize) -> bool + Sync),
+        panels: Option<&[QueryPanel]>,
         [query, key, value]: [&[f32]; 3],
         out: &mut [f32],
         scratch: &mut [f32],
-    ) {
+    ) -> Vec<QueryPanel> {
         let heads = Heads::new(self.heads, self.head_size, engine.layout());
         assert!(query.len() == self.queries * heads.stride && out.len() == query.len());
         assert!(key.len() == self.keys * heads.stride && scratch.len() >= self.scratch_len(engine, pool.threads()));
-        let (scratch, out, blocks) =
-            (Scratch::new(scratch, pool.threads()), Disjoint::new(out), self.queries.div_ceil(engine.layout().panel));
+        let scratch = Scratch::new(scratch, pool.threads());
+        let out = Disjoint::new(out);
+        let blocks = self.queries.div_ceil(engine.layout().panel);
+        let is_wanted =
+            |head| panels.is_none_or(|panels| panels.binary_search_by_key(&head, |panel| panel.head).is_ok());
+        let sharp = Mutex::new(Vec::new());
         // SAFETY: the lengths are checked, an engine's instructions exist, and each task writes its
         // own queries of one head.
         dispatch!(engine, A => unsafe {
-            let packed = heads.pack::<A>(pool, (key, Some(value)), wanted, scratch, 0);
-            pool.run(self.heads * blocks, &|task, thread| A::compile(#[inline(always)] || {
-                let place @ [_, head] = [task % blocks * A::LAYOUT.panel, task / blocks];
-                if !wanted(head) {
-                    return;
+            let packed = heads.pack::<A>(pool, (key, Some(value)), &is_wanted, scratch, 0);
+            pool.run(panels.map_or(self.heads * blocks, <[_]>::len), &|task, thread| A::compile(#[inline(always)] || {
+                let in_turn = QueryPanel { head: task / blocks, first: task % blocks * A::LAYOUT.panel };
+                let panel @ QueryPanel { head, first } = panels.map_or(in_turn, |panels| panels[task]);
+                let queries = heads.columns::<A>(query, [first, head], scratch.own(thread));
+                if A::ENCODING.is_scaled()
+                    && self.is_too_sharp(A::ENCODING, heads.largest_scale::<A>(queries), packed.largest_scale::<A>(head))
+                {
+                    return sharp.lock().unwrap_or_else(PoisonError::into_inner).push(panel);
                 }
-                let queries = heads.columns::<A>(query, place, scratch.own(thread));
                 let mut softmax = RunningSoftmax::new(heads, self.scale);
                 for chunk in 0..self.keys.div_ceil(CHUNK) {
                     softmax.absorb::<A>(queries, packed.score::<A>([head, chunk], queries), chunk);
                     packed.mix::<A>([head, chunk], queries);
                 }
-                heads.write::<A>(queries, softmax.totals.map(f32::recip), out, place);
+                heads.write::<A>(queries, softmax.totals.map(f32::recip), out, [first, head]);
             }));
         });
+        sharp.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// One task's queries: a panel of tokens from `first` on, in one head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct QueryPanel {
+    pub head: usize,
+    pub first: usize,
 }
 
 /// Each column's softmax over the keys seen so far.

@@ -133,6 +133,13 @@ impl Heads {
         Columns { count, scores: private, sums, encoded, weights, temporary }
     }
 
+    /// The largest scale of any of the columns, in a scaled encoding.
+    #[inline(always)]
+    pub unsafe fn largest_scale<A: Arithmetic>(self, columns: Columns) -> f32 {
+        let scales = columns.encoded.add(A::LAYOUT.values_len(depth(self.size)));
+        (0..columns.count).map(|column| *scales.add(column)).fold(0.0, f32::max)
+    }
+
     /// One head of one token.
     #[inline(always)]
     pub fn of(self, map: &[f32], token: usize, head: usize) -> &[f32] {
@@ -194,18 +201,27 @@ impl Packed {
     #[inline(always)]
     unsafe fn fill_scoring<A: Arithmetic>(self, map: &[f32], place @ [head, chunk]: [usize; 2], private: *mut f32) {
         let (heads, (rows, _, count)) = (self.heads, self.chunk(place));
+        let scale_word = A::ENCODING.words(depth(heads.size));
+        let mut largest_scale = 0f32;
         for token in 0..count {
             let from = heads.of(map, chunk * CHUNK + token, head).as_ptr();
             for at in (0..padded(heads.size)).step_by(A::Vector::LANES) {
                 A::Vector::load_first(from.wrapping_add(at), heads.size.saturating_sub(at)).store(private.add(at));
             }
-            pack_row::<A>(
-                private,
-                heads.size,
-                private.add(padded(heads.size)),
-                rows.add(token * heads.row_len(heads.size)),
-            );
+            let row = rows.add(token * heads.row_len(heads.size));
+            pack_row::<A>(private, heads.size, private.add(padded(heads.size)), row);
+            largest_scale = largest_scale.max(*row.add(scale_word));
         }
+        // A row has spare words after its scale.
+        *rows.add(scale_word + 1) = largest_scale;
+    }
+
+    /// The largest scale of any token's scoring row in this head.
+    #[inline(always)]
+    pub unsafe fn largest_scale<A: Arithmetic>(self, head: usize) -> f32 {
+        let word = A::ENCODING.words(depth(self.heads.size)) + 1;
+        let chunks = 0..self.tokens.div_ceil(CHUNK);
+        chunks.map(|chunk| *self.chunk([head, chunk]).0.add(word)).fold(0.0, f32::max)
     }
 
     #[inline(always)]

@@ -314,10 +314,10 @@ fn only_a_head_with_uneven_channels_is_widened_and_it_is_right() {
     let maps = maps.each_ref().map(stored);
     for engine in engines(1 << 20) {
         let mut pool = Pool::new(2).unwrap();
-        let sharp = attention.sharp_heads(engine, &mut pool, &maps[0], &maps[1]);
-        assert_eq!(sharp, if engine.layout().encoding.is_scaled() { vec![1] } else { vec![] });
         let mut out = poisoned(maps[0].len());
         let mut scratch = poisoned(attention.scratch_len(engine, 2));
+        let sharp = attention.pass(engine, &mut pool, None, maps.each_ref().map(Vec::as_slice), &mut out, &mut scratch);
+        assert!(sharp.iter().all(|panel| panel.head == 1) && sharp.is_empty() != engine.layout().encoding.is_scaled());
         attention.run(engine, &mut pool, maps.each_ref().map(Vec::as_slice), &mut out, &mut scratch);
         assert_close(engine, &out, &expected);
     }

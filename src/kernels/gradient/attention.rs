@@ -23,6 +23,22 @@ impl Attention {
         len(engine).max(len(engine.widened()))
     }
 
+    /// Packs the queries and the keys, only to learn their scales. `scratch` has the gradient's length.
+    fn has_sharp_head(&self, engine: Engine, pool: &mut Pool, maps: [&[f32]; 2], scratch: &mut [f32]) -> bool {
+        let heads = Heads::new(self.heads, self.head_size, engine.layout());
+        assert!(maps[0].len() == self.queries * heads.stride && maps[1].len() == self.keys * heads.stride);
+        let scratch = Scratch::new(scratch, pool.threads());
+        // SAFETY: the lengths are checked, the scratch has room for two packed maps, and an engine's instructions exist.
+        engine.layout().encoding.is_scaled()
+            && dispatch!(engine, A => unsafe {
+                let queries = heads.pack::<A>(pool, (maps[0], None), &|_| true, scratch, 0);
+                let keys = heads.pack::<A>(pool, (maps[1], None), &|_| true, scratch, heads.packed_len(self.queries));
+                (0..self.heads).any(|head| {
+                    self.is_too_sharp(A::ENCODING, queries.largest_scale::<A>(head), keys.largest_scale::<A>(head))
+                })
+            })
+    }
+
     /// From the query, the key, the value, the output and its gradient, to the first three's gradients.
     pub fn gradients(
         &self,
@@ -31,11 +47,11 @@ impl Attention {
         gradients: [&mut [f32]; 3],
         scratch: &mut [f32],
     ) {
-        let engine = if self.sharp_heads(engine, pool, query, key).is_empty() { engine } else { engine.widened() };
+        assert!(scratch.len() >= self.gradient_scratch_len(engine, pool.threads()));
+        let engine = if self.has_sharp_head(engine, pool, [query, key], scratch) { engine.widened() } else { engine };
         let heads = Heads::new(self.heads, self.head_size, engine.layout());
         assert!([query, output, gradient, gradients[0]].iter().all(|map| map.len() == self.queries * heads.stride));
         assert!([key, value, gradients[1], gradients[2]].iter().all(|map| map.len() == self.keys * heads.stride));
-        assert!(scratch.len() >= self.gradient_scratch_len(engine, pool.threads()));
         let (scratch, second) = (Scratch::new(scratch, pool.threads()), heads.packed_len(self.queries.max(self.keys)));
         // SAFETY: the scratch's length is checked.
         let statistics = unsafe { scratch.shared(2 * second) };
