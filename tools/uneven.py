@@ -69,9 +69,22 @@ def hidden(network: Any, factor: float) -> None:
         shift(block.linear_1, [block.linear_2], factor)
 
 
+@torch.no_grad()
+def offsets(network: Any, size: float) -> None:
+    """Adds a constant to some outputs of a norm, and takes it out of the bias of the layer that reads them."""
+    pairs = [(block.norm, block.proj_in) for block in having(network, "norm", "proj_in")]
+    pairs += [(block.norm3, block.ff.net[0].proj) for block in having(network, "norm3", "ff")]
+    pairs += [(block.layer_norm2, block.mlp.fc1) for block in having(network, "layer_norm2", "mlp")]
+    for norm, reader in pairs:
+        channels = some(len(norm.bias))
+        norm.bias[channels] += size
+        reader.bias -= size * reader.weight[:, channels].flatten(1).sum(1)
+
+
 PLACES: dict[str, Callable[[Any, float], None]] = {
     "norms": norms,
     "values": values,
     "queries": queries,
     "hidden": hidden,
+    "offsets": offsets,
 }

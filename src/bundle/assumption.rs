@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A guess, which is named on every run until an option replaces it.
+/// A guess, which is named on every run. Options that state the schedule replace the guesses about it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Assumption {
@@ -28,7 +28,7 @@ impl Assumption {
     /// What was guessed, and how to say otherwise.
     pub fn note(&self) -> String {
         match self {
-            Self::Betas | Self::MissingScheduler => "the model has no schedule, so DDPM's linear betas from 0.0001 to 0.02 are assumed; --beta-schedule, --beta-start, --beta-end or --scheduler-config state them".into(),
+            Self::Betas | Self::MissingScheduler => "the model has no schedule, so DDPM's linear betas from 0.0001 to 0.02 are assumed where no option changes them; --scheduler-config states them, as do --beta-schedule, --beta-start and --beta-end together".into(),
             Self::Prediction => "the network is assumed to predict the noise (epsilon); --prediction states what it predicts".into(),
             Self::WholeTimesteps => "this graph takes whole timesteps, so fractional ones are rounded; export it with a float timestep for the best images".into(),
             Self::KnownModel(id) => format!("from its name, the model is assumed to take the settings of {id}; --steps, --sampler and --cfg-scale change them"),

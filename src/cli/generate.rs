@@ -59,10 +59,10 @@ pub struct Arguments {
     degree: Option<usize>,
     /// The noise that ddpm or ddim adds, in place of the checkpoint's
     #[arg(long, value_name = "NAME")]
-    variance: Option<Variance>,
+    pub(super) variance: Option<Variance>,
     /// What to show, for a model that takes a prompt
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
+    pub(super) prompt: Option<String>,
     /// What to steer away from
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     negative_prompt: Option<String>,
@@ -71,7 +71,7 @@ pub struct Arguments {
     pub(super) cfg_scale: Option<f64>,
     /// A picture to start from; it is scaled and cropped to the model's size
     #[arg(short, long, value_name = "IMAGE")]
-    init_image: Option<PathBuf>,
+    pub(super) init_image: Option<PathBuf>,
     /// How much of that picture to change, up to 1 [default: 0.75, or 1 with a mask]
     #[arg(long, value_name = "F", requires = "init_image", allow_negative_numbers = true)]
     strength: Option<f64>,

@@ -7,8 +7,9 @@ use clap::Parser;
 
 use super::generate;
 use super::provenance::{self, Argument, Command, MODEL_OPTIONS};
-use crate::export::{Base, Origin};
+use crate::export::{Base, Origin, Source};
 use crate::pipeline::fitted_solver;
+use crate::pipeline::photo::{Decoding, Photo};
 use crate::{Progress, Sampler};
 
 /// The words of the command. What is missing, or has changed, is told to `progress`.
@@ -37,10 +38,33 @@ pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
     let options = stored.options.iter().map(|Argument { option, value, .. }| format!("--{option}={value}"));
     let words: Vec<String> = ["fewstep".to_owned(), "generate".into()].into_iter().chain(options).collect();
     let arguments = parse(&stored, &words).with_context(failure)?;
+    if stored.version.is_none() {
+        for change in changes_since_0_3(&arguments) {
+            progress
+                .note(&format!("the picture is from fewstep 0.3.0, which {change}, so this command may make another"));
+        }
+    }
     if is_model_found && let Err(error) = check_model(&stored, &arguments, progress) {
         progress.note(&format!("the command would now fail: {error:#}"));
     }
     Ok(words)
+}
+
+/// What 0.3.0 got wrong in such a command, and no option brings back.
+fn changes_since_0_3(arguments: &generate::Arguments) -> Vec<&'static str> {
+    let mut changes = Vec::new();
+    if arguments.variance.is_some() {
+        changes.push("clipped with --variance even where the checkpoint does not");
+    }
+    let start = arguments.init_image.as_ref().and_then(|path| Photo::open(path, Decoding::AsSeen).ok());
+    if start.is_some_and(|start| start.needs_conversion()) {
+        changes.push("ignored the start picture's colour profile");
+    }
+    // A local model's key shows whether it is read otherwise now, but a hub id has none.
+    if arguments.prompt.is_some() && matches!(Source::find(&arguments.model.model), Ok(Source::Hub(_))) {
+        changes.push("misread the scheduler or the added tokens of some checkpoints");
+    }
+    changes
 }
 
 fn changed(subject: &str) -> String {

@@ -69,8 +69,9 @@ pub fn checkpoint(checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Pro
     };
     let plain = Manifest::new("", config.sample_shape(), Some(config.size_multiple()), written, Default::default());
     let mut manifest = Manifest { latent, text, assumed, ..plain };
-    if let Some(scheduler) = scheduler {
-        schedule::adopt(&mut manifest, scheduler);
+    match scheduler {
+        Some(scheduler) => schedule::adopt(&mut manifest, scheduler),
+        None => schedule::follow_pipeline(&mut manifest),
     }
     Ok(manifest)
 }

@@ -46,15 +46,23 @@ impl ScheduleOptions {
         self.change(&mut manifest.schedule)?;
         // Stable Diffusion's pipelines never clip, whatever the scheduler says: latents have no such range.
         manifest.schedule.clip_sample &= manifest.text.is_none();
-        let states_betas = self.beta_schedule.is_some() || self.beta_start.or(self.beta_end).is_some();
+        let states_betas = match self.beta_schedule {
+            Some(BetaSchedule::Cosine) => true,
+            Some(_) => self.beta_start.is_some() && self.beta_end.is_some(),
+            None => false,
+        };
+        // "The linear schedule" is the field's name for DDPM's, ends and all.
+        let names_ddpm =
+            self.beta_schedule == Some(BetaSchedule::Linear) && self.beta_start.or(self.beta_end).is_none();
         manifest.assumed.retain(|assumption| match assumption {
-            Assumption::Betas | Assumption::MissingScheduler => !states_betas,
+            Assumption::Betas => !(states_betas || names_ddpm),
+            Assumption::MissingScheduler => !states_betas,
             Assumption::Prediction => self.prediction.is_none(),
             _ => true,
         });
         ensure!(
             !manifest.assumed.contains(&Assumption::MissingScheduler),
-            "{} has no scheduler/scheduler_config.json, so its noise levels are unknown; fetch that file again, or name one with --scheduler-config",
+            "{} has no scheduler/scheduler_config.json, so its noise levels are unknown; fetch that file again, name one with --scheduler-config, or give all of --beta-schedule, --beta-start and --beta-end",
             manifest.name
         );
         Ok(())
@@ -87,8 +95,12 @@ pub(super) fn adopt(manifest: &mut Manifest, scheduler: Scheduler) {
     manifest.schedule = scheduler.schedule;
     manifest.defaults = scheduler.defaults.or(manifest.defaults.take());
     manifest.assumed.retain(|assumption| !assumption.is_about_schedule());
+    follow_pipeline(manifest);
+}
+
+/// Stable Diffusion's pipelines replace two of a scheduler's settings.
+pub(super) fn follow_pipeline(manifest: &mut Manifest) {
     if manifest.text.is_some() {
-        // Stable Diffusion's pipelines replace these two.
         manifest.schedule.steps_offset = 1;
         manifest.schedule.clip_sample = false;
     }

@@ -20,6 +20,11 @@ struct Class {
     /// The fields that decide its result, besides [`BETA_FIELDS`].
     fields: &'static [&'static str],
     betas: DefaultBetas,
+    clips_by_default: bool,
+    /// Its default for [`FINAL_ALPHA`].
+    ends_without_noise: bool,
+    /// The sampler that a model with this scheduler was distilled for.
+    sampler: Option<Sampler>,
 }
 
 enum DefaultBetas {
@@ -43,21 +48,27 @@ const ORIGINAL_STEPS: &str = "original_inference_steps";
 const CLASSES: [Class; 14] = {
     use DefaultBetas::*;
     const fn class(names: &'static [&'static str], betas: DefaultBetas, fields: &'static [&'static str]) -> Class {
-        Class { names, fields, betas }
+        Class { names, fields, betas, clips_by_default: false, ends_without_noise: true, sampler: None }
     }
     [
-        class(
-            &["DDPM", "DDPMParallel"],
-            Ddpm,
-            &[PREDICTION, OFFSET, ZERO_SNR, CLIP, CLIP_RANGE, THRESHOLDING, "variance_type"],
-        ),
-        class(
-            &["DDIM", "DDIMParallel"],
-            Ddpm,
-            &[PREDICTION, OFFSET, ZERO_SNR, CLIP, CLIP_RANGE, THRESHOLDING, FINAL_ALPHA],
-        ),
-        class(&["RePaint"], Ddpm, &[CLIP]),
-        class(&["PNDM"], Ddpm, &[PREDICTION, OFFSET, FINAL_ALPHA]),
+        Class {
+            clips_by_default: true,
+            ..class(
+                &["DDPM", "DDPMParallel"],
+                Ddpm,
+                &[PREDICTION, OFFSET, ZERO_SNR, CLIP, CLIP_RANGE, THRESHOLDING, "variance_type"],
+            )
+        },
+        Class {
+            clips_by_default: true,
+            ..class(
+                &["DDIM", "DDIMParallel"],
+                Ddpm,
+                &[PREDICTION, OFFSET, ZERO_SNR, CLIP, CLIP_RANGE, THRESHOLDING, FINAL_ALPHA],
+            )
+        },
+        Class { clips_by_default: true, ..class(&["RePaint"], Ddpm, &[CLIP]) },
+        Class { ends_without_noise: false, ..class(&["PNDM"], Ddpm, &[PREDICTION, OFFSET, FINAL_ALPHA]) },
         class(&["LMSDiscrete"], Ddpm, &[PREDICTION, OFFSET]),
         class(&["EulerDiscrete"], Ddpm, &[PREDICTION, OFFSET, ZERO_SNR, "timestep_type"]),
         class(&["EulerAncestralDiscrete"], Ddpm, &[PREDICTION, OFFSET, ZERO_SNR]),
@@ -66,12 +77,18 @@ const CLASSES: [Class; 14] = {
         class(&["DPMSolverSinglestep"], Ddpm, &[PREDICTION, THRESHOLDING, FLOW]),
         class(&["HeunDiscrete"], KDiffusion, &[PREDICTION, OFFSET, CLIP, CLIP_RANGE]),
         class(&["KDPM2Discrete", "KDPM2AncestralDiscrete", "DPMSolverSDE"], KDiffusion, &[PREDICTION, OFFSET]),
-        class(
-            &["LCM"],
-            StableDiffusion,
-            &[PREDICTION, OFFSET, ZERO_SNR, CLIP, CLIP_RANGE, THRESHOLDING, ORIGINAL_STEPS, "timestep_scaling"],
-        ),
-        class(&["TCD"], StableDiffusion, &[PREDICTION, OFFSET, ZERO_SNR, ORIGINAL_STEPS]),
+        Class {
+            sampler: Some(Sampler::Lcm),
+            ..class(
+                &["LCM"],
+                StableDiffusion,
+                &[PREDICTION, OFFSET, ZERO_SNR, CLIP, CLIP_RANGE, THRESHOLDING, ORIGINAL_STEPS, "timestep_scaling"],
+            )
+        },
+        Class {
+            sampler: Some(Sampler::Tcd),
+            ..class(&["TCD"], StableDiffusion, &[PREDICTION, OFFSET, ZERO_SNR, ORIGINAL_STEPS])
+        },
     ]
 };
 
@@ -86,8 +103,8 @@ impl Class {
     /// Where its defaults are not those of [`ScheduleConfig`].
     fn defaults(&self) -> Map<String, Value> {
         let mut fields = Map::new();
-        fields.insert(CLIP.into(), ["DDPM", "DDIM", "RePaint"].contains(&self.names[0]).into());
-        fields.insert(FINAL_ALPHA.into(), (self.names[0] != "PNDM").into());
+        fields.insert(CLIP.into(), self.clips_by_default.into());
+        fields.insert(FINAL_ALPHA.into(), self.ends_without_noise.into());
         if !matches!(self.betas, DefaultBetas::Ddpm) {
             fields.insert("beta_start".into(), 0.00085.into());
             fields.insert("beta_end".into(), 0.012.into());
@@ -148,10 +165,5 @@ fn interpret(stored: Map<String, Value>, classes: &PipelineClasses) -> Result<Sc
     }
     let schedule: ScheduleConfig = files::parse(fields)?;
     Schedule::new(schedule.clone())?;
-    let sampler = match class.names[0] {
-        "LCM" => Some(Sampler::Lcm),
-        "TCD" => Some(Sampler::Tcd),
-        _ => None,
-    };
-    Ok(Scheduler { schedule, defaults: sampler.map(Defaults::distilled) })
+    Ok(Scheduler { schedule, defaults: class.sampler.map(Defaults::distilled) })
 }

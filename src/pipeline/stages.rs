@@ -54,7 +54,7 @@ impl RangeCheck {
         let percent = 100 * image.iter().filter(|value| value.abs() > FAR).count() / image.len();
         ensure!(
             percent < MOST_PERCENT,
-            "{percent}% of the image's values are far outside -1 to 1, so the assumed schedule is not this model's; state the one that it was trained on with --prediction and --beta-schedule (or --beta-start and --beta-end), or with --scheduler-config"
+            "{percent}% of the image's values are far outside -1 to 1, so either the assumed schedule is not this model's or the steps are too few; state the schedule with --prediction, --beta-schedule, --beta-start and --beta-end, or with --scheduler-config"
         );
         Ok(())
     }

@@ -39,7 +39,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         hub.tokens[self.headers["Host"].split(":")[0]] = self.headers["Authorization"]
         _, owner, name, action, _, file = self.path.split("/", 5)
-        if (owner, name) != ("someone", "tiny"):
+        if (owner, name) != ("someone", "tiny") or hub.is_gated:
             return self.reply(401)
         if not (hub.folder / file).is_file():
             return self.reply(404, {"X-Repo-Commit": COMMIT, "X-Error-Code": "EntryNotFound"})
@@ -87,6 +87,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def recover(self):
         self.errors, self.zeroes, self.stalls, self.has_ranges, self.pause = {}, False, False, True, 0
         self.most_at_once = self.most_in_all = 1 << 40
+        self.is_gated = False
 
     def stop(self):
         self.ended.set()
@@ -266,3 +267,14 @@ def test_a_cache_that_knows_nothing_of_added_tokens_asks_for_them_or_does_withou
         assert np.array_equal(generate(binary, *options), expected)
         assert any(path.endswith("added_tokens.json") for path in hub.requests) == is_online
         assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+def test_such_a_cache_serves_though_the_hub_now_denies_access(binary, hub, tmp_path):
+    hub.folder = tmp_path / "latent"
+    pipelines.pipeline("small-1").save_pretrained(hub.folder)
+    options = [*TINY, "-p", "a cat", "--steps", 2]
+    expected = generate(binary, *options)
+    for folder in ("cache", "hub/hub/models--someone--tiny/.no_exist"):
+        shutil.rmtree(tmp_path / folder)
+    hub.is_gated = True
+    assert np.array_equal(generate(binary, *options), expected)

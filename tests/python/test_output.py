@@ -124,6 +124,17 @@ def test_a_picture_of_0_3_0_is_made_again(binary):
     assert np.abs(np.asarray(Image.open("again.png")).astype(int) - np.asarray(Image.open(picture))).max() <= 1
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"variance": "analytic"}, "clipped"), ({"model": "someone/turbo", "prompt": "a cat"}, "scheduler")],
+)
+def test_info_says_what_0_3_0_did_otherwise(binary, options, words):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_text("fewstep", json.dumps({"options": [{"option": name, "value": options[name]} for name in options]}))
+    Image.new("RGB", (1, 1)).save("old.png", pnginfo=chunks)
+    assert words in notes(binary, "info", "old.png")
+
+
 def test_info_says_when_the_command_would_make_another_picture(binary, tiny):
     start = pictures("data", 2) / "0.png"
     run(binary, "generate", "-m", tiny, "-i", start, "--steps", 1, "-o", "out.png")

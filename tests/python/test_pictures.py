@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 import memory
 from common import generate, psnr
@@ -89,6 +89,35 @@ def test_a_colour_profile_is_converted_as_little_cms_does(as_read, mode, profile
         expected = as_image(ImageCms.profileToProfile(saved, own, SRGB, ImageCms.Intent.RELATIVE_COLORIMETRIC, "RGB"))
         assert psnr(as_image(saved), expected) < 34
         assert psnr(as_read(name), expected) >= 42, name
+
+
+def save_with_chunks(name, mode="RGB", **chunks):
+    info = PngImagePlugin.PngInfo()
+    for kind, contents in chunks.items():
+        info.add(kind.encode(), contents)
+    ramp(mode).save(name, pnginfo=info)
+    return name
+
+
+def test_a_png_s_own_colour_chunks_count_as_a_profile(as_read, refused, tiny):
+    def scaled(*values):
+        return struct.pack(f">{len(values)}I", *(round(value * 100_000) for value in values))
+
+    own = ImageCms.ImageCmsProfile(io.BytesIO(rgb_profile("Display P3")))
+    expected = as_image(ImageCms.profileToProfile(ramp("RGB"), own, SRGB))
+    p3 = scaled(0.3127, 0.329, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06)
+    assert psnr(as_read(save_with_chunks("codes.png", cICP=bytes([12, 4, 0, 1]))), expected) >= 42
+    assert psnr(as_read(save_with_chunks("measures.png", cHRM=p3, gAMA=scaled(1 / 2.2))), expected) >= 38
+    for mode in ("RGB", "L"):
+        light = (as_image(ramp(mode)) + 1) / 2
+        encoded = 2 * np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light) - 1
+        assert psnr(as_read(save_with_chunks("linear.png", mode, gAMA=scaled(1))), encoded) >= 42
+    plain = as_read(save_with_chunks("plain.png"))
+    srgb = scaled(0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)
+    for chunks in [{"gAMA": scaled(0.45455), "cHRM": srgb}, {"cICP": bytes([1, 13, 0, 1])}]:
+        assert np.array_equal(as_read(save_with_chunks("same.png", **chunks)), plain)
+    high_range = save_with_chunks("pq.png", cICP=bytes([9, 16, 0, 1]))
+    refused(["generate", "-m", tiny, "-i", high_range], ["pq.png", "cICP", "sRGB"])
 
 
 def test_an_srgb_profile_changes_no_pixel_and_a_broken_one_is_named(as_read, refused, tiny):

@@ -132,6 +132,8 @@ def test_a_pipeline_without_its_scheduler_is_refused_until_one_is_named(binary, 
     (tiny / "scheduler").rename("elsewhere")
     refused(["generate", "-m", tiny], [CONFIG, "--scheduler-config"])
     refused(["export", tiny, "-o", "bundle"], [CONFIG])
+    for some in (["--beta-schedule", "scaled-linear"], ["--beta-start", 0.001, "--beta-end", 0.02]):
+        refused(["generate", "-m", tiny, *some], [CONFIG, "all of"])
     named = ["--scheduler-config", "elsewhere/scheduler_config.json"]
     assert np.array_equal(generate(binary, "-m", tiny, "--steps", 2, *named), expected)
     Path(named[1]).write_text('{"error": "Too many requests"}')
@@ -156,6 +158,8 @@ def test_an_assumed_schedule_is_named_on_every_run_and_makes_no_wild_picture(bin
         refused(["generate", "-m", model, "--steps", 3], ["far outside", "--prediction", "--beta-schedule"])
     said = notes(binary, "generate", "-m", "bare", "--prediction", "sample", "-o", "tame.png")
     assert "linear betas" in said and "predict the noise" not in said and Image.open("tame.png").size == (16, 16)
+    for some in (["--beta-schedule", "scaled-linear"], ["--beta-start", 0.001]):
+        assert "linear betas" in notes(binary, "generate", "-m", "bare", "--steps", 1, "-o", "some.npy", *some)
     stated = ["--prediction", "epsilon", "--beta-schedule", "linear"]
     run(binary, "export", "bare", "-o", "stated", *stated)
     for model in (["bare", *stated], ["stated"]):

@@ -59,6 +59,18 @@ def test_int8_and_half_lose_little_to_outliers_everywhere_at_once(binary, head_s
     assert np.all(np.array(scores[10_000]) > np.array(scores[1]) - 6), scores
 
 
+@pytest.mark.parametrize("size", [0, 1e-6])
+def test_a_channel_that_training_brings_to_life_does_not_starve_the_others(binary, size):
+    model = unet()
+    for block in uneven.having(model, "conv2"):
+        block.conv2.weight.data[:, 3] *= size
+    train = ["finetune", "-m", save_pipeline(model, Path("model")), "--data", pictures("data", 2), "--stop-at", 4]
+    for precision in ("f32", "half"):
+        run(binary, *train, "-o", precision, "--precision", precision, "--learning-rate", 1e-3, "--iterations", 8)
+    expected, actual = (read_checkpoint(name)["conv_in.weight"][1] for name in ("f32", "half"))
+    assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
+
+
 def test_gradients_in_half_survive_them_too(binary):
     model = unet()
     uneven.PLACES["norms"](model, 10_000)

@@ -173,7 +173,7 @@ impl Network for CpuNetwork {
         }
         let Start { network, progress, .. } = &self.start;
         progress.note(&format!(
-            "a pack of the {} network is damaged, so an intact one in the cache is used; `fewstep export --pack` mends a bundle's",
+            "a pack of the {} network was damaged, and has been replaced in the cache; if it is a bundle's own, export that to a new folder with --pack",
             network.role
         ));
         *self = Self::start(self.start.clone(), Checking::Now)?;

@@ -87,7 +87,7 @@ pub struct ConvOp {
     pub biases: Vec<ByChannel>,
     pub residual: Option<MapId>,
     pub gain: f32,
-    /// Whether a later attention amplifies its errors so much that `half` runs it in `f32`.
+    /// Whether its rounding errors would count for so much that `half` runs it in `f32`.
     pub is_sensitive: bool,
 }
 

@@ -19,7 +19,7 @@ use crate::bundle::{Component, PACKED, cache, checksum, files};
 use crate::kernels::{InstructionSet, Pool};
 
 /// Raise this when the same graph compiles to another program.
-const COMPILER_REVISION: u8 = 4;
+const COMPILER_REVISION: u8 = 5;
 
 fn cache_folder() -> Result<PathBuf> {
     Ok(cache::folder()?.join(PACKED))

@@ -24,7 +24,7 @@ pub use store::cache_folder;
 /// How often a wait for the network or for another process looks whether the work was cancelled.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The root of the error of a hub that was not asked, or that did not answer.
+/// The root of the error of a hub that was not asked, or that did not give a file.
 #[derive(Debug)]
 pub struct Unreachable(String);
 
@@ -107,9 +107,9 @@ impl Repository {
         let Some(failure) = error.downcast_ref::<Failure>() else { return error };
         let remedy = match failure {
             Failure::NoSuchModel => {
-                return anyhow::anyhow!(
+                return Unreachable(format!(
                     "{id} is not a file or folder here, and the hub has no such model or denies access to it; check the name, or set HF_TOKEN"
-                );
+                )).into();
             }
             Failure::Status(401 | 403) => "accept the model's terms on the hub and set HF_TOKEN, or try again",
             Failure::Status(_) | Failure::WrongBytes => "try again later",

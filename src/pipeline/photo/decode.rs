@@ -11,7 +11,7 @@ use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::Decoding;
+use super::{Decoding, png_colours};
 
 const MOST_BYTES: u64 = 512 << 20;
 /// A picture of more bytes than this is large. A camera's 20 megapixels are not.
@@ -40,15 +40,21 @@ pub fn read(path: &Path, decoding: Decoding) -> Result<Decoded> {
     if reader.format() == Some(ImageFormat::Jpeg) && decoding == Decoding::AsSeen {
         return read_jpeg(reader.into_inner(), file_len);
     }
-    let mut decoder = reader.into_decoder()?;
+    let is_png = reader.format() == Some(ImageFormat::Png);
+    let mut decoder = reader.into_decoder().context("it is not a whole PNG, JPEG, WebP, BMP or GIF")?;
     let turn = admit(decoder.dimensions().into(), decoder.total_bytes(), file_len)?;
     // A GIF's frame may claim to be larger than its picture.
     let mut limits = Limits::default();
     limits.max_alloc = Some(decoder.total_bytes().max(LARGE_BYTES));
     decoder.set_limits(limits)?;
+    let profile = match decoding {
+        Decoding::AsSeen if is_png => png_colours::profile(path)?.or(decoder.icc_profile()?),
+        Decoding::AsSeen => decoder.icc_profile()?,
+        Decoding::Raw => None,
+    };
     Ok(Decoded {
         orientation: decoder.orientation()?,
-        profile: if decoding == Decoding::AsSeen { decoder.icc_profile()? } else { None },
+        profile,
         pixels: DynamicImage::from_decoder(decoder)?,
         is_cmyk: false,
         _turn: turn,

@@ -2,6 +2,7 @@
 
 mod colour;
 mod decode;
+mod png_colours;
 mod view;
 
 use std::path::Path;
@@ -40,9 +41,13 @@ impl Photo {
             let to_srgb = ToSrgb::for_picture(&decoded)?;
             Ok(Self { decoded, to_srgb })
         };
-        open().map_err(|error| {
-            anyhow::anyhow!("cannot read {} as a PNG, JPEG, WebP, BMP or GIF picture: {error}", path.display())
-        })
+        open().map_err(|error| anyhow::anyhow!("cannot read {} as a picture: {error}", path.display()))
+    }
+
+    /// Whether its stored numbers are not sRGB's.
+    #[cfg(feature = "cli")]
+    pub fn needs_conversion(&self) -> bool {
+        self.to_srgb.is_some()
     }
 
     /// The width and height, once it is turned as its EXIF data says.

@@ -1,18 +1,54 @@
-//! Finds the layers whose rounding errors a sharp attention would amplify.
-//!
-//! A relative error in a query or a key becomes that error times the score in the softmax's exponent. So where scores
-//! are large, 16 bits are too few for every layer that comes before, and widening the scores alone gains nothing.
+//! Finds the layers for which 16 bits are too few, however their channels are balanced.
 
-use super::super::program::{ByChannel, ConvOp, MapId, Op, Program};
+use super::super::program::{ByChannel, ConvOp, MapId, Op, Program, Reading};
 use crate::bundle::Weights;
 use crate::kernels::Attention;
 
 /// The deviation of the scores from which an attention is sharp. The heads of the default model, of ViT and of DINOv2
 /// have from 0.2 to 3.7.
 const SHARP_DEVIATION: f32 = 8.0;
+/// A norm's bias is an offset from this many times its gain. That leaves the signal 10 of the 16 bits.
+const OFFSET_OVER_GAIN: f32 = 64.0;
 
-/// Marks every layer up to the last sharp attention.
 pub fn mark(program: &mut Program, stored: &Weights) {
+    mark_before_sharp_attention(program, stored);
+    mark_readers_of_offsets(program, stored);
+}
+
+/// A channel that carries a large constant takes up its row's range, though its weights are of the usual size.
+fn mark_readers_of_offsets(program: &mut Program, stored: &Weights) {
+    let mut has_offset = vec![false; program.maps.len()];
+    for step in &mut program.steps {
+        let adds_one = step.op.reading().is_some_and(|reading| adds_offset(reading, stored));
+        let inputs = step.op.reading().map_or_else(|| step.op.inputs(), |reading| reading.sources.clone());
+        let reads_one = adds_one || inputs.iter().any(|&map| has_offset[map]);
+        match &mut step.op {
+            Op::Conv(op) => op.is_sensitive |= reads_one,
+            _ => has_offset[step.output] = reads_one,
+        }
+    }
+    stored.release();
+}
+
+/// Whether a bias is far above both its own channel's gain and the typical one. The first rules out a channel that is
+/// merely scaled, and the second one that is switched off.
+fn adds_offset(reading: &Reading, stored: &Weights) -> bool {
+    let constants = |scales: bool| {
+        reading.affine.iter().rev().find_map(|affine| match &affine.values {
+            ByChannel::Weight(weight) if affine.scales == scales => Some(weight.constant.values(stored)),
+            _ => None,
+        })
+    };
+    let (Some(gains), Some(biases)) = (constants(true), constants(false)) else { return false };
+    let mut sizes: Vec<f32> = gains.iter().map(|gain| gain.abs()).collect();
+    sizes.sort_by(f32::total_cmp);
+    let Some(&typical) = sizes.get(sizes.len() / 2) else { return false };
+    gains.iter().zip(biases).any(|(gain, bias)| bias.abs() > OFFSET_OVER_GAIN * gain.abs().max(typical))
+}
+
+/// A relative error in a query or a key becomes that error times the score in the softmax's exponent. So large scores
+/// amplify the errors of every layer that comes before, and widening the scores alone gains nothing.
+fn mark_before_sharp_attention(program: &mut Program, stored: &Weights) {
     let is_sharp = |index: &usize| {
         let Op::Attention { attention, inputs: [query, key, _] } = &program.steps[*index].op else { return false };
         let deviation = score_deviation(program, attention, [*query, *key], stored);

@@ -1,7 +1,7 @@
 //! The threads of a pass. Where the images divide well among them, each takes whole images, so no
 //! feature map moves between two cores' caches. Otherwise all share each image. No result differs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
@@ -30,8 +30,8 @@ pub struct Crew {
     each: Vec<Worker>,
     /// One layer's filters.
     pub packed: AlignedBuffer,
-    /// Each layer's factors for its input channels. Any would give the same function, and training hardly changes
-    /// which channels are large, so they are kept from the first weights. A resumed run has the same ones.
+    /// The factors for the input channels of each layer that can keep those of its first weights. The others get
+    /// theirs anew each time. Either way a resumed run has the same ones.
     factors: HashMap<Layer, Vec<f32>>,
     /// Ones and zeros, for the most channels.
     pub neutral: [Vec<f32>; 2],
@@ -41,15 +41,24 @@ fn divides_well(images: usize, threads: usize) -> bool {
     threads > 1 && 5 * images >= 4 * images.next_multiple_of(threads)
 }
 
+/// Training can bring a channel's tiny weights up to the others' size within a few steps. Factors that were kept would
+/// then make the layer as uneven as they are themselves.
+fn are_safe_to_keep(factors: &[f32]) -> bool {
+    const WIDEST_SPREAD: f32 = 16.0;
+    let largest = factors.iter().copied().fold(0.0, f32::max);
+    factors.iter().all(|factor| factor * WIDEST_SPREAD >= largest)
+}
+
 impl Crew {
-    /// `trains` says whether weights get gradients.
+    /// `trained` names the tensors that get gradients.
     pub fn new(
         program: &Program,
         stored: &Weights,
         engine: Engine,
         [threads, images]: [usize; 2],
-        trains: bool,
+        trained: &HashSet<&str>,
     ) -> Result<Self> {
+        let trains = !trained.is_empty();
         let worker = |threads: usize, least_scratch: usize| -> Result<Worker> {
             let [scratch_len, input_len, spread_len] = image_room(program, engine, threads);
             let workspace = Workspace::new(program, engine, threads, scratch_len.max(least_scratch))?;
@@ -61,10 +70,14 @@ impl Crew {
             let Op::Conv(op) = &step.op else { continue };
             scratch_len =
                 scratch_len.max(usize::from(trains) * op.conv.weight_gradient_scratch_len(engine, threads, images));
+            let is_trained = op.weights.name().is_some_and(|name| trained.contains(name));
             let adjoint = op.conv.adjoint(op.reading.size);
             let backward = adjoint.iter().map(|adjoint| (Layer::Adjoint(step.output), adjoint));
             for (layer, conv) in backward.chain([(Layer::Forward(step.output), &op.conv)]) {
-                factors.insert(layer, conv.filters.packed_factors(engine.layout(), op.weights.constant.values(stored)));
+                let first = conv.filters.packed_factors(engine.layout(), op.weights.constant.values(stored));
+                if !is_trained || are_safe_to_keep(&first) {
+                    factors.insert(layer, first);
+                }
                 scratch_len = scratch_len.max(conv.filters.packing_scratch_len(threads));
                 packed_len = packed_len.max(conv.filters.packed_len(engine.layout()));
                 depth = depth.max(conv.filters.depth());
@@ -84,7 +97,9 @@ impl Crew {
     /// Packs the filters that the next call to [`Self::each`] passes on.
     pub fn pack(&mut self, layer: Layer, filters: &Filters, values: &[f32]) {
         let Workspace { engine, pool, scratch, .. } = &mut self.all.workspace;
-        let weights = Unpacked { values, factors: &self.factors[&layer] };
+        let factors =
+            self.factors.get(&layer).cloned().unwrap_or_else(|| filters.packed_factors(engine.layout(), values));
+        let weights = Unpacked { values, factors: &factors };
         filters.pack((*engine, pool), weights, &mut self.packed[..filters.packed_len(engine.layout())], scratch);
     }
 

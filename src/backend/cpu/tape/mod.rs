@@ -122,10 +122,11 @@ impl Tape {
             batch: wanted.batch,
         };
         let schedule = job.schedule(wanted.budget / 4);
+        let trained_names = trained.keys().map(String::as_str).collect();
 
         Ok(Self {
             importer: Runner::new(runner::with_weights(graph, network)?, signature, None)?,
-            crew: Crew::new(&program, &stored, engine, [threads, schedule.images], !trained.is_empty())?,
+            crew: Crew::new(&program, &stored, engine, [threads, schedule.images], &trained_names)?,
             arena: arena::allocate(schedule.len)?,
             written: vec![false; program.maps.len()],
             program: Arc::new(program),
