@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 use crate::Progress;
-use crate::backend::{self, DeviceOptions, Network};
+use crate::backend::{self, DeviceOptions, Network, Precision};
 use crate::bundle::onnx::Signature;
 use crate::bundle::{Bundle, Component, Role, Weights, cache};
 use crate::export::Origin;
@@ -16,12 +16,26 @@ pub struct Networks {
     origin: Option<Origin>,
     pub device: DeviceOptions,
     pub progress: Progress,
+    /// Whether `f32` has taken the place of `half`.
+    is_widened: bool,
     running: BTreeMap<Role, (Signature, Box<dyn Network + Send>)>,
 }
 
 impl Networks {
     pub fn new(bundle: Bundle, origin: Option<Origin>, device: DeviceOptions, progress: Progress) -> Self {
-        Self { bundle, origin, device, progress, running: BTreeMap::new() }
+        Self { bundle, origin, device, progress, is_widened: false, running: BTreeMap::new() }
+    }
+
+    /// Runs in `f32` from now on what would run in `half`. Returns whether that changes anything.
+    pub fn widen(&mut self) -> bool {
+        let is_half = self.running.values().any(|(_, network)| network.precision() == Precision::Half);
+        if !is_half || self.device.precision == Precision::Int8 {
+            return false;
+        }
+        self.progress.note("the text encoder's values are too large for half, so this model runs in f32");
+        self.is_widened = true;
+        self.running.clear();
+        true
     }
 
     /// Calls `read` on a network, and again on a mended bundle if it finds damage in a cached one.
@@ -62,7 +76,10 @@ impl Networks {
         let running = match running {
             Some(running) => running,
             None => {
-                let device = self.device.clone();
+                let mut device = self.device.clone();
+                if self.is_widened {
+                    device.precision = Precision::F32;
+                }
                 let progress = self.progress.clone();
                 let network =
                     self.read(role, |network| backend::load(network, &signature, count, &device, &progress))?;

@@ -9,6 +9,9 @@ use crate::error::require;
 
 /// Far more than any prompt that fits; a longer one is refused before it is tokenised.
 const MOST_BYTES: usize = 1 << 16;
+/// A context comes from a norm, so its values are of the order of 1, with a few at some tens. The denoiser's layers
+/// are chosen for that. Values past this can make cross-attention too sharp for 16 bits.
+const LARGEST_USUAL_CONTEXT: f32 = 128.0;
 
 #[cfg(feature = "text")]
 pub type Tokenizer = tokenizers::Tokenizer;
@@ -60,6 +63,15 @@ impl Pipeline {
         self.networks.run(Role::Text, self.sample_shape(), &ids.iter().map(|&id| id as f32).collect::<Vec<_>>())
     }
 
+    /// [`Self::context`], with all networks widened first if it is out of the ordinary.
+    fn checked_context(&mut self, ids: &[u32]) -> Result<Vec<f32>> {
+        let context = self.context(ids)?;
+        if context.iter().any(|value| value.abs() > LARGEST_USUAL_CONTEXT) && self.networks.widen() {
+            return self.context(ids);
+        }
+        Ok(context)
+    }
+
     /// The guidance scale in use, if the model takes a prompt. Up to 1 there is no guidance, as in diffusers.
     pub(crate) fn cfg_scale(&self, wanted: Option<f64>, sampler: Sampler) -> Result<Option<f64>> {
         let own = self.manifest().text.as_ref().map(|_| self.defaults(sampler).unwrap_or_default().cfg_scale);
@@ -90,7 +102,8 @@ impl Pipeline {
             "--negative-prompt does nothing without guidance; give --cfg-scale above 1"
         );
         let Some(prompt) = prompt else { return Ok(None) };
-        let negative = ids.zip(scale).map(|(ids, scale)| self.context(&ids).map(|context| (context, scale as f32)));
-        Ok(Some(Guidance { negative: negative.transpose()?, prompt: self.context(&prompt)? }))
+        let negative =
+            ids.zip(scale).map(|(ids, scale)| self.checked_context(&ids).map(|context| (context, scale as f32)));
+        Ok(Some(Guidance { negative: negative.transpose()?, prompt: self.checked_context(&prompt)? }))
     }
 }

@@ -44,6 +44,19 @@ def test_the_layers_before_a_sharp_attention_are_widened(binary, factor, is_wide
     assert ("conv_in" in wide) == is_widened and "conv_out" not in wide
 
 
+@pytest.mark.parametrize(("factor", "precision"), [(10, "half"), (1000, "f32"), (10_000, "f32")])
+def test_outliers_in_the_prompt_s_context_that_reach_the_keys(binary, factor, precision):
+    made = pipelines.pipeline("small-1")
+    (encoder,) = uneven.having(made.text_encoder, "final_layer_norm")
+    values = [block.attn2.to_v for block in uneven.having(made.unet, "attn2")]
+    uneven.shift(encoder.final_layer_norm, values, factor)
+    made.save_pretrained("model")
+    options = ["-m", "model", "-p", "the cat", *DDIM]
+    assert psnr(generate(binary, *options), generate(binary, *options, "--precision", "f32")) >= 45
+    run(binary, "generate", *options, "-o", "out.png")
+    assert f"--precision={precision}" in run(binary, "info", "out.png")
+
+
 @pytest.mark.parametrize("head_size", [8, None])
 def test_int8_and_half_lose_little_to_outliers_everywhere_at_once(binary, head_size):
     has_bytes = any("vnni" in name or "fp16" in name for name in instruction_sets(binary))
