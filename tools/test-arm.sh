@@ -13,9 +13,9 @@ if ! command -v aarch64-linux-gnu-objdump >/dev/null || [ -z "$(mca)" ]; then
   install_packages binutils-aarch64-linux-gnu llvm-19
 fi
 
-# The loops are found by their symbols, which Zig strips along with debug information.
-export CARGO_PROFILE_RELEASE_STRIP=none
 fewer=(--release --locked --target "$zig_target" --no-default-features --features "cli,text,train")
+# The loops are found by their symbols, which Zig strips along with debug information.
+fewer+=(--config 'profile.release.package.fewstep.strip="none"')
 "$zigbuild" clippy "${fewer[@]}" -- -D warnings
 test_as() {
   XDG_CACHE_HOME=$builds/test-cache CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu $1" \
