@@ -38,10 +38,11 @@ ROWS = [
     "dpm-solver-3",
     "ddim",
     "euler",
+    "euler-a",
     "ddpm",
     "sde",
 ]
-STOCHASTIC = {"ddpm", "sde"}
+STOCHASTIC = {"euler-a", "ddpm", "sde"}
 FIRST_SEED, FIRST_OTHER_SEED = 1000, 500_000
 FEATURES = "facebook/dinov2-small"
 SHOWN_SEEDS = 6
