@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::onnx::Signature;
 use super::{Assumption, checksum};
 use super::{CONTEXT, IMAGE, LATENT, PREDICTION, Role, SAMPLE, TIMESTEP, TOKENS, Written, files, head_output};
+use crate::Progress;
 use crate::process::{Schedule, ScheduleConfig};
 use crate::sampler::{Sampler, Variance};
 
@@ -178,6 +179,10 @@ impl Manifest {
             (Role::Text, text.map(|text| &text.hash)),
         ];
         hashes.into_iter().filter_map(|(role, hash)| Some((role, hash?.as_str())))
+    }
+
+    pub(crate) fn note_assumptions(&self, progress: &Progress) {
+        self.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
     }
 
     /// The bundle's files that have a hash of their own in the manifest.

@@ -46,7 +46,7 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
             let bundle = Source::find(&arguments.model)?.bundle(progress)?;
             let mut manifest = bundle.manifest().clone();
             arguments.schedule.apply(&mut manifest)?;
-            manifest.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
+            manifest.note_assumptions(progress);
             diffusers::write(&bundle, &manifest.schedule, &arguments.output)
         })?;
         return out.path(&arguments.output);

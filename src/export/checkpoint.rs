@@ -134,6 +134,11 @@ impl Place<'_> {
     }
 }
 
+/// A path that exists wins over a hub id.
+fn as_hub_id(name: &Path) -> Option<&str> {
+    name.to_str().filter(|id| !name.exists() && super::source::is_hub_id(id))
+}
+
 fn in_folder<T>(folder: &Path, locate: impl Fn(&Place) -> Result<T>) -> Result<T> {
     let find = |file: &str| Ok(Some(folder.join(file)).filter(|path| path.is_file()));
     locate(&Place { name: &folder.display().to_string(), find: &find, is_remote: false })
@@ -195,7 +200,7 @@ impl Files {
 
     /// An autoencoder that stands alone, in a folder or on the hub.
     pub fn of_autoencoder(name: &Path, progress: &Progress) -> Result<Self> {
-        match name.to_str().filter(|id| !name.exists() && super::source::is_hub_id(id)) {
+        match as_hub_id(name) {
             Some(id) => on_hub(id, progress, |place| place.autoencoder(), |_, _| Cached::Whole),
             None => in_folder(name, |place| place.autoencoder()),
         }
@@ -204,7 +209,7 @@ impl Files {
     /// Whether [`Self::of_autoencoder`] would download nothing.
     pub fn is_at_hand(name: &Path) -> bool {
         #[cfg(feature = "download")]
-        if let Some(id) = name.to_str().filter(|id| !name.exists() && super::source::is_hub_id(id))
+        if let Some(id) = as_hub_id(name)
             && let Ok(repository) = crate::bundle::hub::Repository::new(id, &Progress::default())
         {
             return Place { name: id, find: &|file| Ok(repository.cached(file)), is_remote: true }

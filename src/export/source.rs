@@ -113,7 +113,7 @@ impl Source {
         }
         if let Some(options) = options {
             options.apply(&mut manifest)?;
-            manifest.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
+            manifest.note_assumptions(progress);
         }
         let staged = writer.describe(manifest).with_context(|| format!("cannot export {}", self.name()))?;
         // What `tune` has learnt about these weights goes with them.

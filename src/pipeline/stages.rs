@@ -87,8 +87,8 @@ impl Pipeline {
         }
         let sample_shape = [manifest.sample_shape[0], shape[1] / manifest.factor(), shape[2] / manifest.factor()];
         options.schedule.apply(&mut manifest)?;
-        let schedule = schedule(manifest.schedule)?;
-        manifest.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
+        let schedule = schedule(manifest.schedule.clone())?;
+        manifest.note_assumptions(&progress);
         if device.backend == Backend::Cpu && !device.low_memory {
             device.low_memory = super::memory::is_short(manifest.parameters, shape, device.precision, &progress);
         }

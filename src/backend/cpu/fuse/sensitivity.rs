@@ -4,10 +4,10 @@ use super::super::program::{ByChannel, ConvOp, MapId, Op, Program, Reading};
 use crate::bundle::Weights;
 use crate::kernels::Attention;
 
-/// The deviation of the scores from which an attention is sharp. The heads of the default model, of ViT and of DINOv2
-/// have from 0.2 to 3.7.
+/// An attention is sharp when the standard deviation of its scores is above this. In the default model, ViT and DINOv2
+/// it is from 0.2 to 3.7.
 const SHARP_DEVIATION: f32 = 8.0;
-/// A norm's bias is an offset from this many times its gain. That leaves the signal 10 of the 16 bits.
+/// A norm's bias counts as an offset when it is this many times the gain, which leaves the signal 10 of the 16 bits.
 const OFFSET_OVER_GAIN: f32 = 64.0;
 
 pub fn mark(program: &mut Program, stored: &Weights) {
@@ -19,12 +19,12 @@ pub fn mark(program: &mut Program, stored: &Weights) {
 fn mark_readers_of_offsets(program: &mut Program, stored: &Weights) {
     let mut has_offset = vec![false; program.maps.len()];
     for step in &mut program.steps {
-        let adds_one = step.op.reading().is_some_and(|reading| adds_offset(reading, stored));
+        let has_own_offset = step.op.reading().is_some_and(|reading| adds_offset(reading, stored));
         let inputs = step.op.reading().map_or_else(|| step.op.inputs(), |reading| reading.sources.clone());
-        let reads_one = adds_one || inputs.iter().any(|&map| has_offset[map]);
+        let reads_offset = has_own_offset || inputs.iter().any(|&map| has_offset[map]);
         match &mut step.op {
-            Op::Conv(op) => op.is_sensitive |= reads_one,
-            _ => has_offset[step.output] = reads_one,
+            Op::Conv(op) => op.is_sensitive |= reads_offset,
+            _ => has_offset[step.output] = reads_offset,
         }
     }
     stored.release();
@@ -81,7 +81,9 @@ fn output_variances(op: &ConvOp, stored: &Weights) -> Option<Vec<f32>> {
     let filters = &op.conv.filters;
     let inputs: usize = filters.inputs.iter().sum();
     let weights = op.weights.constant.values(stored);
-    (weights.len() == inputs * filters.outputs).then_some(())?;
+    if weights.len() != inputs * filters.outputs {
+        return None;
+    }
     let mut gains = vec![op.gain; inputs];
     for affine in op.reading.affine.iter().filter(|affine| affine.scales) {
         let ByChannel::Weight(weight) = &affine.values else { continue };

@@ -97,9 +97,11 @@ impl Crew {
     /// Packs the filters that the next call to [`Self::each`] passes on.
     pub fn pack(&mut self, layer: Layer, filters: &Filters, values: &[f32]) {
         let Workspace { engine, pool, scratch, .. } = &mut self.all.workspace;
-        let factors =
-            self.factors.get(&layer).cloned().unwrap_or_else(|| filters.packed_factors(engine.layout(), values));
-        let weights = Unpacked { values, factors: &factors };
+        let factors = match self.factors.get(&layer) {
+            Some(kept) => kept,
+            None => &filters.packed_factors(engine.layout(), values),
+        };
+        let weights = Unpacked { values, factors };
         filters.pack((*engine, pool), weights, &mut self.packed[..filters.packed_len(engine.layout())], scratch);
     }
 
