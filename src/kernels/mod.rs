@@ -35,6 +35,7 @@ mod portable;
 mod prologue;
 mod resample;
 mod sharpness;
+mod sync;
 mod vector;
 mod winograd;
 #[cfg(target_arch = "x86_64")]
