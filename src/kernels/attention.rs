@@ -1,16 +1,18 @@
-//! Multi-head attention with a running softmax (Dao et al. 2022), so no score matrix is built.
+//! Multi-head attention with an online softmax (Dao et al. 2022), so that no score matrix is built.
 
-use std::f32::consts::LOG2_E;
 use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use super::arithmetic::Arithmetic;
-use super::buffer::{Disjoint, Scratch};
-use super::engine::{Engine, dispatch};
-use super::heads::{CHUNK, Columns, Heads, WIDEST};
+use super::dispatch::dispatch;
+use super::engine::Engine;
+use super::heads::{Heads, PackedTokens, PanelPosition, TokenMaps, TokenPanel};
+use super::pointer::SharedMut;
 use super::pool::Pool;
-use super::vector::Vector;
+use super::scratch::Scratch;
+use super::sharpness::is_too_sharp;
+use super::simd::Arithmetic;
+use super::softmax::OnlineSoftmax;
 
 /// `softmax(scale · Q Kᵀ) V` for each head, on feature maps with a pixel for each token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,134 +24,128 @@ pub struct Attention {
     pub scale: f32,
 }
 
+/// One value for each of attention's three inputs.
+#[derive(Clone, Copy)]
+pub(super) struct Qkv<T> {
+    pub query: T,
+    pub key: T,
+    pub value: T,
+}
+
 impl Attention {
+    pub(super) fn heads_for(&self, engine: Engine) -> Heads {
+        Heads::new(self.heads, self.head_size, engine.layout())
+    }
+
+    /// It is enough for the engine's own encoding, and for `f32`.
     pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
         let len = |engine: Engine| {
-            let heads = Heads::new(self.heads, self.head_size, engine.layout());
-            Scratch::len(threads, heads.columns_len(), heads.packed_len(self.keys))
+            let heads = self.heads_for(engine);
+            Scratch::required_len(threads, heads.panel_scratch_len(), heads.packed_len(self.keys))
         };
-        len(engine).max(len(engine.widened()))
+        len(engine).max(len(engine.with_f32()))
     }
 
     pub fn operations(&self) -> usize {
         4 * self.heads * self.head_size * self.queries * self.keys
     }
 
-    /// Queries whose scores the engine's encoding cannot hold well enough are left for a second pass, in `f32`.
-    pub fn run(&self, engine: Engine, pool: &mut Pool, maps: [&[f32]; 3], out: &mut [f32], scratch: &mut [f32]) {
-        let sharp = self.pass(engine, pool, None, maps, out, scratch);
-        if !sharp.is_empty() {
-            let wide = engine.widened();
-            let mut panels: Vec<QueryPanel> = Vec::new();
-            for QueryPanel { head, first } in sharp {
-                let firsts = (first..self.queries.min(first + engine.layout().panel)).step_by(wide.layout().panel);
-                panels.extend(firsts.map(|first| QueryPanel { head, first }));
-            }
-            panels.sort_unstable();
-            self.pass(wide, pool, Some(&panels), maps, out, scratch);
-        }
-    }
-
-    /// Computes the sorted `panels`, or else all. Returns those that were too sharp, and so not written.
-    pub(super) fn pass(
+    /// Queries whose scores the engine's encoding cannot hold well enough are left for a second pass in `f32`.
+    pub fn run(
         &self,
         engine: Engine,
         pool: &mut Pool,
-        panels: Option<&[QueryPanel]>,
         [query, key, value]: [&[f32]; 3],
         out: &mut [f32],
         scratch: &mut [f32],
-    ) -> Vec<QueryPanel> {
-        let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        assert!(query.len() == self.queries * heads.stride && out.len() == query.len());
-        assert!(key.len() == self.keys * heads.stride && scratch.len() >= self.scratch_len(engine, pool.threads()));
+    ) {
+        let inputs = Qkv { query, key, value };
+        let too_sharp = self.run_panels(engine, pool, None, inputs, out, scratch);
+        if too_sharp.is_empty() {
+            return;
+        }
+        // A panel in `f32` may be narrower, and then it takes several to cover the same queries.
+        let f32_engine = engine.with_f32();
+        let mut f32_panels = Vec::new();
+        for PanelPosition { head, first_token } in too_sharp {
+            let tokens = first_token..self.queries.min(first_token + engine.layout().panel);
+            let first_tokens = tokens.step_by(f32_engine.layout().panel);
+            f32_panels.extend(first_tokens.map(|first_token| PanelPosition { head, first_token }));
+        }
+        f32_panels.sort_unstable();
+        self.run_panels(f32_engine, pool, Some(&f32_panels), inputs, out, scratch);
+    }
+
+    /// Computes the sorted panels of queries in `selection`, or else all. Returns those that were too sharp for the
+    /// engine's encoding, and so were not written.
+    pub(super) fn run_panels(
+        &self,
+        engine: Engine,
+        pool: &mut Pool,
+        selection: Option<&[PanelPosition]>,
+        inputs: Qkv<&[f32]>,
+        out: &mut [f32],
+        scratch: &mut [f32],
+    ) -> Vec<PanelPosition> {
+        let heads = self.heads_for(engine);
+        assert_eq!(inputs.query.len(), heads.map_len(self.queries));
+        assert_eq!(inputs.key.len(), heads.map_len(self.keys));
+        assert_eq!(out.len(), inputs.query.len());
+        assert!(scratch.len() >= self.scratch_len(engine, pool.threads()));
+        if let Some(selection) = selection {
+            let is_panel = |at: &PanelPosition| {
+                at.head < self.heads
+                    && at.first_token < self.queries
+                    && at.first_token.is_multiple_of(engine.layout().panel)
+            };
+            assert!(selection.iter().all(is_panel) && selection.is_sorted_by(|left, right| left < right));
+        }
+
         let scratch = Scratch::new(scratch, pool.threads());
-        let out = Disjoint::new(out);
-        let blocks = self.queries.div_ceil(engine.layout().panel);
-        let is_wanted =
-            |head| panels.is_none_or(|panels| panels.binary_search_by_key(&head, |panel| panel.head).is_ok());
-        let sharp = Mutex::new(Vec::new());
-        // SAFETY: the lengths are checked, an engine's instructions exist, and each task writes its
-        // own queries of one head.
+        let out = SharedMut::new(out);
+        let is_head_needed =
+            |head| selection.is_none_or(|selection| selection.binary_search_by_key(&head, |at| at.head).is_ok());
+        let maps = TokenMaps { scored: inputs.key, summed: Some(inputs.value), is_head_needed: &is_head_needed };
+        let tasks = selection.map_or(heads.panel_count(self.queries), <[_]>::len);
+        let too_sharp = Mutex::new(Vec::new());
+        // SAFETY: the CPU supports `A`, which has the layout of `heads`. The scratch has room for the packed keys and
+        // for a panel on each thread. The positions are distinct panels of the queries, and `out` is as long as those.
         dispatch!(engine, A => unsafe {
-            let packed = heads.pack::<A>(pool, (key, Some(value)), &is_wanted, scratch, 0);
-            pool.run(panels.map_or(self.heads * blocks, <[_]>::len), &|task, thread| A::compile(#[inline(always)] || {
-                let in_turn = QueryPanel { head: task / blocks, first: task % blocks * A::LAYOUT.panel };
-                let panel @ QueryPanel { head, first } = panels.map_or(in_turn, |panels| panels[task]);
-                let queries = heads.columns::<A>(query, [first, head], scratch.own(thread));
-                if A::ENCODING.is_scaled()
-                    && self.is_too_sharp(A::ENCODING, heads.largest_scale::<A>(queries), packed.largest_scale::<A>(head))
-                {
-                    return sharp.lock().unwrap_or_else(PoisonError::into_inner).push(panel);
+            let keys = PackedTokens::pack::<A>(heads, pool, maps, scratch, 0);
+            pool.run(tasks, &|task, thread| {
+                let position = selection.map_or(heads.panel_position(self.queries, task), |selection| selection[task]);
+                let is_written = A::with_features(#[inline(always)] || {
+                    let queries = TokenPanel::encode::<A>(heads, inputs.query, position, scratch.private(thread));
+                    self.attend::<A>(queries, keys, out)
+                });
+                if !is_written {
+                    too_sharp.lock().unwrap_or_else(PoisonError::into_inner).push(position);
                 }
-                let mut softmax = RunningSoftmax::new(heads, self.scale);
-                for chunk in 0..self.keys.div_ceil(CHUNK) {
-                    softmax.absorb::<A>(queries, packed.score::<A>([head, chunk], queries), chunk);
-                    packed.mix::<A>([head, chunk], queries);
-                }
-                heads.write::<A>(queries, softmax.totals.map(f32::recip), out, [first, head]);
-            }));
+            });
         });
-        sharp.into_inner().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// One task's queries: a panel of tokens from `first` on, in one head.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct QueryPanel {
-    pub head: usize,
-    pub first: usize,
-}
-
-/// Each column's softmax over the keys seen so far.
-pub(super) struct RunningSoftmax {
-    heads: Heads,
-    /// What turns a score into a power of 2. It is positive.
-    pub factor: f32,
-    /// The largest powers.
-    pub peaks: [f32; WIDEST],
-    pub totals: [f32; WIDEST],
-}
-
-impl RunningSoftmax {
-    #[inline(always)]
-    pub fn new(heads: Heads, scale: f32) -> Self {
-        Self { heads, factor: scale * LOG2_E, peaks: [f32::MIN; WIDEST], totals: [0.0; WIDEST] }
+        too_sharp.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// 2 to a power of at most 0, as exactly as the arithmetic can use it. Smaller weights than 2^-40
-    /// would change no sum, and would make slow subnormal products.
+    /// Computes and writes the output of a panel of queries. If their scores need `f32`, it returns false instead.
+    ///
+    /// # Safety
+    /// The CPU supports `A`. `queries` and `keys` are valid for `A` and have the same heads. `out` is as long as the
+    /// map of queries, and no other thread writes the same position.
     #[inline(always)]
-    pub fn weight<A: Arithmetic>(power: A::Vector) -> A::Vector {
-        power.constant(-40.0).max(power).exp2_within_range(A::ENCODING.is_scaled())
-    }
-
-    /// Turns the `count` scores of a chunk into weights below the peak, and shrinks the sums as the peak rises.
-    #[inline(always)]
-    pub unsafe fn absorb<A: Arithmetic>(&mut self, columns: Columns, count: usize, chunk: usize) {
-        let (lanes, width) = (A::Vector::LANES, A::LAYOUT.panel);
-        for column in (0..width).step_by(lanes) {
-            let (peaks, totals) = (self.peaks.as_mut_ptr().add(column), self.totals.as_mut_ptr().add(column));
-            let score = |token: usize| columns.scores.add(token * width + column);
-            let mut largest = [A::Vector::load(score(0)); 4];
-            for token in 1..count {
-                largest = [largest[1], largest[2], largest[3], largest[0].max(A::Vector::load(score(token)))];
-            }
-            let (largest, before) =
-                (largest[0].max(largest[1]).max(largest[2].max(largest[3])), A::Vector::load(peaks));
-            let peak = before.max(largest * A::Vector::splat(self.factor));
-            let (fade, below) = ((before - peak).exp2(false), A::Vector::splat(0.0) - peak);
-            let mut total = A::Vector::load(totals) * fade;
-            for token in 0..count {
-                let weight = Self::weight::<A>(A::Vector::load(score(token)).scaled_add(self.factor, below));
-                weight.store(score(token));
-                total = total + weight;
-            }
-            peak.store(peaks);
-            total.store(totals);
-            if chunk > 0 {
-                self.heads.scale_sums::<A>(columns, column, fade);
+    unsafe fn attend<A: Arithmetic>(&self, queries: TokenPanel, keys: PackedTokens, out: SharedMut) -> bool {
+        if A::ENCODING.is_scaled() {
+            let key_scale = keys.max_scale::<A>(queries.position.head);
+            if is_too_sharp(A::ENCODING, self.scale, queries.max_scale::<A>(), key_scale) {
+                return false;
             }
         }
+        let mut softmax = OnlineSoftmax::new(self.scale);
+        for chunk in 0..keys.chunk_count() {
+            let key_count = keys.compute_scores::<A>(chunk, queries);
+            softmax.update::<A>(queries, key_count, chunk);
+            keys.add_weighted::<A>(chunk, queries);
+        }
+        queries.write_sums::<A>(softmax.denominators.map(f32::recip), out);
+        true
     }
 }

@@ -7,12 +7,21 @@ use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapRaw};
 
-/// Floats in a cache line, and in the widest vector.
-pub const LINE: usize = 16;
+/// The floats in a cache line, which is also the widest vector.
+pub const CACHE_LINE: usize = 16;
 
 /// `count` rounded up to whole cache lines of floats.
 pub const fn padded(count: usize) -> usize {
-    count.next_multiple_of(LINE)
+    count.next_multiple_of(CACHE_LINE)
+}
+
+/// The length of a feature map of this height and width.
+///
+/// # Panics
+/// If it overflows. A product that wrapped around could pass a length check that unsafe code relies on.
+pub fn map_len([height, width]: [usize; 2], channels: usize) -> usize {
+    let len = || height.checked_mul(width)?.checked_mul(channels.checked_next_multiple_of(CACHE_LINE)?);
+    len().expect("a feature map's length overflows")
 }
 
 /// Zeroed floats that start on a page, and take no memory until they are touched.
@@ -31,21 +40,22 @@ impl AlignedBuffer {
         Some(Self { pages: Arc::new(pages.into()), is_in_file: false })
     }
 
-    /// In an empty file that nothing else can reach.
+    /// A buffer backed by `file`, which must be empty and have no name, so that nothing else maps or resizes it.
     pub fn in_file(file: &File, len: usize) -> std::io::Result<Self> {
-        // Without its blocks, a write to the mapping of a full disk would end the process.
+        // The blocks are reserved now, because a write to a mapping on a full disk would kill the process.
         #[cfg(target_os = "linux")]
         rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, 4 * padded(len) as u64)?;
         file.set_len(4 * padded(len) as u64)?;
         Ok(Self { pages: Arc::new(MmapRaw::map_raw(file)?), is_in_file: true })
     }
 
-    /// For a buffer in a file: what takes its pages out of this process's memory, at any time.
+    /// For a buffer in a file, a function that drops its pages from this process's memory. It may run at any time.
     pub fn releaser(&self) -> Option<impl Fn() + Send + use<>> {
         let pages = self.is_in_file.then(|| Arc::clone(&self.pages))?;
         Some(move || {
-            // SAFETY: the mapping is shared, so its pages come back with what was written to them.
             #[cfg(unix)]
+            // SAFETY: this is a shared mapping of a file, so a dropped page comes back with the same contents, and no
+            // reference to the buffer sees a change. The `Arc` keeps the mapping alive.
             let _ = unsafe { pages.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
         })
     }
@@ -55,68 +65,16 @@ impl std::ops::Deref for AlignedBuffer {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        // SAFETY: the pages are aligned, and only this buffer reads or writes them.
+        // SAFETY: the mapping is page-aligned and lives as long as `self`, and any bits are a valid `f32`. It is
+        // written only through `deref_mut`, which the borrow of `self` excludes.
         unsafe { std::slice::from_raw_parts(self.pages.as_ptr().cast(), self.pages.len() / 4) }
     }
 }
 
 impl std::ops::DerefMut for AlignedBuffer {
     fn deref_mut(&mut self) -> &mut [f32] {
-        // SAFETY: as above.
+        // SAFETY: the mapping is page-aligned and writable, and lives as long as `self`. Its contents are reached only
+        // through `self`, which is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.pages.as_mut_ptr().cast(), self.pages.len() / 4) }
-    }
-}
-
-/// A kernel's scratch. Each thread's own part stays put from layer to layer, and apart from what the
-/// threads exchange, so that no other core ever has its lines.
-#[derive(Clone, Copy)]
-pub(super) struct Scratch {
-    words: Disjoint,
-    part: usize,
-    threads: usize,
-}
-
-impl Scratch {
-    /// The length that gives each thread `own` floats, and `shared` to them all.
-    pub fn len(threads: usize, own: usize, shared: usize) -> usize {
-        2 * threads * padded(own.max(shared.div_ceil(threads)))
-    }
-
-    pub fn new(buffer: &mut [f32], threads: usize) -> Self {
-        Self { part: buffer.len() / 2 / threads / LINE * LINE, words: Disjoint::new(buffer), threads }
-    }
-
-    /// # Safety
-    /// `thread` is one of the threads, and the buffer is still borrowed.
-    #[inline(always)]
-    pub unsafe fn own(self, thread: usize) -> *mut f32 {
-        self.words.at(thread * self.part)
-    }
-
-    /// # Safety
-    /// `offset` lies within what is shared, and the buffer is still borrowed.
-    #[inline(always)]
-    pub unsafe fn shared(self, offset: usize) -> Disjoint {
-        Disjoint(self.own(self.threads).add(offset))
-    }
-}
-
-/// A buffer that several tasks write at once, each to its own elements.
-#[derive(Clone, Copy)]
-pub(super) struct Disjoint(*mut f32);
-
-// SAFETY: the pointer is only dereferenced in unsafe code, which keeps the tasks' elements apart.
-unsafe impl Sync for Disjoint {}
-
-impl Disjoint {
-    pub fn new(buffer: &mut [f32]) -> Self {
-        Self(buffer.as_mut_ptr())
-    }
-
-    /// # Safety
-    /// `offset` lies within the buffer, which is still borrowed.
-    #[inline(always)]
-    pub unsafe fn at(self, offset: usize) -> *mut f32 {
-        self.0.add(offset)
     }
 }

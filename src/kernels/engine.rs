@@ -79,6 +79,8 @@ impl InstructionSet {
 }
 
 /// An instruction set that this CPU is known to run, at one precision.
+///
+/// Unsafe code relies on that knowledge, so every constructor takes only a set that is available.
 #[derive(Clone, Copy, Debug)]
 pub struct Engine {
     instructions: InstructionSet,
@@ -98,19 +100,23 @@ impl Engine {
     pub fn for_packing(layout: Layout) -> Self {
         let half = layout.encoding.is_scaled();
         let native = InstructionSet::available().into_iter().rev().find(|set| set.layout(half) == Some(layout));
-        let portable = (InstructionSet::Portable, Layout { encoding: Encoding::F32, panel: 8 });
-        let (instructions, layout) = native.map_or(portable, |set| (set, layout));
-        Self { instructions, layout, cache_bytes: 0 }
+        match native {
+            Some(instructions) => Self { instructions, layout, cache_bytes: 0 },
+            None => {
+                let layout = Layout { encoding: Encoding::F32, panel: 8 };
+                Self { instructions: InstructionSet::Portable, layout, cache_bytes: 0 }
+            }
+        }
     }
 
-    /// The same instructions on other operands. Dispatching on it checks that they exist.
-    pub(super) fn with(self, layout: Layout) -> Self {
+    /// The same instructions with another layout. Dispatching on the result panics if they cannot multiply it.
+    pub(super) fn with_layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
     }
 
     /// The same instructions in `f32`, which every set has.
-    pub(super) fn widened(self) -> Self {
-        self.with(self.instructions.layout(false).unwrap_or(self.layout))
+    pub(super) fn with_f32(self) -> Self {
+        self.with_layout(self.instructions.layout(false).unwrap_or(self.layout))
     }
 
     pub fn instructions(self) -> InstructionSet {
@@ -126,7 +132,7 @@ impl Engine {
     }
 }
 
-/// One core's share of the level-2 cache. Where Linux does not say, a Raspberry Pi 4's.
+/// One core's share of the level-2 cache. Where Linux does not report it, this assumes a Raspberry Pi 4.
 pub fn level2_cache_bytes() -> usize {
     let read = |name: &str| std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index2/{name}")).ok();
     let share = || {
@@ -137,82 +143,3 @@ pub fn level2_cache_bytes() -> usize {
     };
     share().unwrap_or(256 * 1024)
 }
-
-/// Evaluates `$body` with `$A` naming the engine's [`Arithmetic`](super::arithmetic::Arithmetic).
-/// Only convolutions have `narrow` filters, so no other kernel is compiled for those.
-macro_rules! dispatch {
-    (narrow $engine:expr, $A:ident => $body:expr) => {{
-        #[allow(unused_imports)]
-        use $crate::kernels::{self as k, Encoding::*, InstructionSet::*};
-        match ($engine.instructions(), $engine.layout().encoding) {
-            #[cfg(target_arch = "x86_64")]
-            (Avx2, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx2Pairs>, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx2Vnni, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx2Vnni>, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx2Vnni, I8) => dispatch!(@with k::x86::Avx2Bytes, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx512, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx512Pairs>, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx512Vnni, I12) => dispatch!(@with k::x86::Twelve<k::x86::Avx512Vnni>, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx512Vnni, I8) => dispatch!(@with k::x86::Avx512Bytes, $engine, $A => $body),
-            #[cfg(target_arch = "aarch64")]
-            (NeonFp16, I8) => dispatch!(@with k::neon::NeonBytes, $engine, $A => $body),
-            _ => dispatch!($engine, $A => $body),
-        }
-    }};
-    (@with $arithmetic:ty, $engine:expr, $A:ident => $body:expr) => {{
-        type $A = $arithmetic;
-        assert_eq!(<$A as $crate::kernels::arithmetic::Arithmetic>::LAYOUT, $engine.layout());
-        $body
-    }};
-    ($engine:expr, $A:ident => $body:expr) => {{
-        #[allow(unused_imports)]
-        use $crate::kernels::{self as k, InstructionSet::*, portable::Broadcast};
-        match ($engine.instructions(), $engine.layout().encoding.is_scaled()) {
-            #[cfg(target_arch = "x86_64")]
-            (Avx2 | Avx2Vnni, false) => dispatch!(@with Broadcast<k::x86::Avx2>, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx2, true) => dispatch!(@with k::x86::Avx2Pairs, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx2Vnni, true) => dispatch!(@with k::x86::Avx2Vnni, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx512 | Avx512Vnni, false) => dispatch!(@with Broadcast<k::x86::Avx512>, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx512, true) => dispatch!(@with k::x86::Avx512Pairs, $engine, $A => $body),
-            #[cfg(target_arch = "x86_64")]
-            (Avx512Vnni, true) => dispatch!(@with k::x86::Avx512Vnni, $engine, $A => $body),
-            #[cfg(target_arch = "aarch64")]
-            (Neon | NeonFp16, false) => dispatch!(@with k::neon::NeonF32, $engine, $A => $body),
-            #[cfg(target_arch = "aarch64")]
-            (NeonFp16, true) => dispatch!(@with k::neon::NeonF16, $engine, $A => $body),
-            _ => dispatch!(@with Broadcast<k::portable::Portable>, $engine, $A => $body),
-        }
-    }};
-}
-pub(super) use dispatch;
-
-/// Evaluates `$body` with `$V` naming the engine's [`Vector`](super::vector::Vector), for a kernel with no products.
-macro_rules! dispatch_vector {
-    ($engine:expr, $V:ident => $body:expr) => {{
-        #[allow(unused_imports)]
-        use $crate::kernels::{self as k, InstructionSet::*};
-        macro_rules! with {
-            ($vector:ty) => {{
-                type $V = $vector;
-                $body
-            }};
-        }
-        match $engine.instructions() {
-            #[cfg(target_arch = "x86_64")]
-            Avx2 | Avx2Vnni => with!(k::x86::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            Avx512 | Avx512Vnni => with!(k::x86::Avx512),
-            #[cfg(target_arch = "aarch64")]
-            Neon | NeonFp16 => with!(k::neon::Neon),
-            _ => with!(k::portable::Portable),
-        }
-    }};
-}
-pub(super) use dispatch_vector;

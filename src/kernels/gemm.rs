@@ -1,90 +1,113 @@
-//! The matrix products under every convolution and attention.
+//! The matrix kernel that every convolution and attention runs on.
+//!
+//! It keeps a register tile of `TILE_ROWS` rows by two registers of sums, and goes through the whole depth for each.
 
-use super::arithmetic::{Arithmetic, LHS_WORDS};
-use super::buffer::LINE;
-use super::vector::Vector;
+use super::buffer::CACHE_LINE;
+use super::layout::Word;
+use super::pointer::Strided;
+use super::simd::{Arithmetic, LHS_WORDS, Vector};
 
-const MOST_TILE_ROWS: usize = 8;
+const MAX_TILE_ROWS: usize = 8;
+const CACHE_LINE_BYTES: usize = 4 * CACHE_LINE;
+
+/// Where a [`Gemm`] prefetches next, and how many bytes it advances each time.
+struct Prefetch {
+    address: *const u8,
+    stride: usize,
+}
 
 /// `out[row] (+)= lhs[row] · panel`, for one panel of columns.
 #[derive(Clone, Copy)]
-pub struct Product {
+pub struct Gemm {
     pub rows: usize,
-    /// Values in each row, which fill a multiple of [`LHS_WORDS`].
+    /// The values in each row.
     pub depth: usize,
-    pub panel: *const f32,
-    pub out: *mut f32,
-    pub out_stride: usize,
+    pub panel: *const Word,
+    pub out: Strided,
+    /// Whether to add to `out` instead of overwriting it.
     pub accumulate: bool,
-    /// Whether to fetch the panel that follows this one in memory meanwhile.
-    pub prefetches: bool,
+    /// Whether to prefetch the panel that follows this one in memory. Weights are packed in the order that they are
+    /// used in, so the next panel then streams in from memory while this one is multiplied.
+    pub prefetch_next_panel: bool,
 }
 
-impl Product {
+impl Gemm {
     /// # Safety
-    /// `lhs(row)` is an encoded row of `depth` values, `panel` is in `A::LAYOUT`, and each of
-    /// `out`'s rows has room for a panel's width.
+    /// - The CPU supports `A`, and `depth` values fill a multiple of [`LHS_WORDS`] words.
+    /// - For each `row` below `rows`, `lhs(row)` is readable for those words, and in a scaled encoding for a scale
+    ///   after them.
+    /// - `panel` is readable for `A::LAYOUT.panel_len(depth)` words.
+    /// - Each of the first `rows` rows of `out` is readable and writable for `A::LAYOUT.panel` floats.
     #[inline(always)]
-    pub unsafe fn run<A: Arithmetic>(self, lhs: impl Fn(usize) -> *const f32) {
+    pub unsafe fn run<A: Arithmetic>(self, lhs: impl Fn(usize) -> *const Word) {
         let tile_rows = A::Vector::TILE_ROWS;
         let passes = self.rows.div_ceil(tile_rows);
         let panel_bytes = 4 * A::LAYOUT.panel_len(self.depth);
-        // Each pass fetches its share of the next panel, so that memory is kept evenly busy.
-        // A single pass asks for every line: left to the hardware, every other one costs a third more time.
-        let mut ahead = Prefetch {
+        // Each pass over this panel prefetches an equal share of the next one, so that memory is kept evenly busy.
+        // A single pass prefetches every line, because leaving every other one to the hardware costs a third more time.
+        let mut prefetch = Prefetch {
             address: self.panel.cast::<u8>().wrapping_add(panel_bytes),
-            stride: 64usize.div_ceil(passes.max(1)),
+            stride: CACHE_LINE_BYTES.div_ceil(passes.max(1)),
         };
         let mut first = 0;
         while first < self.rows {
             let count = (self.rows - first).min(tile_rows);
-            let mut rows = [self.panel; MOST_TILE_ROWS];
+            let mut rows = [self.panel; MAX_TILE_ROWS];
             for row in 0..tile_rows {
-                // A ragged tile repeats its last row, and does not store the repeats.
+                // A partial tile repeats its last row, and does not store the repeats.
                 rows[row] = lhs(first + row.min(count - 1));
             }
-            let out = self.out.add(first * self.out_stride);
+            let out = self.out.row(first);
             match count {
-                1 => self.tile::<A>(1, &rows, count, out, &mut ahead),
-                2..=4 => self.tile::<A>(4, &rows, count, out, &mut ahead),
-                _ => self.tile::<A>(tile_rows, &rows, count, out, &mut ahead),
+                1 => self.tile::<A>(1, &rows, count, out, &mut prefetch),
+                2..=4 => self.tile::<A>(4, &rows, count, out, &mut prefetch),
+                _ => self.tile::<A>(tile_rows, &rows, count, out, &mut prefetch),
             }
             first += count;
         }
     }
 
-    /// One register tile. `height` is a constant at each call, so its loops unroll.
+    /// Computes a register tile of `height` rows and stores the first `count`. `height` is a constant at each call, so
+    /// the loops over it unroll.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], with the first `height` of `rows` as the rows, and `count` rows of output from `out` on.
     #[inline(always)]
     unsafe fn tile<A: Arithmetic>(
         self,
         height: usize,
-        rows: &[*const f32; MOST_TILE_ROWS],
+        rows: &[*const Word; MAX_TILE_ROWS],
         count: usize,
         out: *mut f32,
-        ahead: &mut Prefetch,
+        prefetch: &mut Prefetch,
     ) {
         let lanes = A::Vector::LANES;
         let words = A::ENCODING.words(self.depth);
         let column_scales = self.panel.add(A::LAYOUT.values_len(self.depth));
-        let (mut rhs, group_len) = (self.panel, A::LAYOUT.values_len(LINE) * LHS_WORDS / A::ENCODING.words(LINE));
+        // This many words of the panel go with one group of a row.
+        let group_len = A::LAYOUT.values_len(CACHE_LINE) * LHS_WORDS / A::ENCODING.words(CACHE_LINE);
+        let mut rhs = self.panel;
         let mut word = 0;
         while word < words {
             let accumulate = self.accumulate || word > 0;
             let run_end = words.min(word.saturating_add(A::RUN_WORDS));
-            let mut sums = [[A::Vector::splat(0.0); 2]; MOST_TILE_ROWS];
+            let mut sums = [[A::Vector::splat(0.0); 2]; MAX_TILE_ROWS];
             while word < run_end {
-                let mut lhs = [A::load_lhs(rows[0].add(word)); MOST_TILE_ROWS];
+                let mut lhs = [A::load_lhs(rows[0].add(word)); MAX_TILE_ROWS];
                 for row in 1..height {
                     lhs[row] = A::load_lhs(rows[row].add(word));
                 }
+                // The step is a const parameter, so a macro unrolls the loop over it.
                 macro_rules! steps {
                     ($($step:literal)*) => {$(
                         if $step < A::STEPS {
                             let columns = [A::load_rhs::<$step>(rhs, 0), A::load_rhs::<$step>(rhs, 1)];
-                            if self.prefetches && ($step * lanes) % 16 == 0 && 2 * $step * lanes < group_len {
-                                A::Vector::prefetch(ahead.address);
-                                A::Vector::prefetch(ahead.address.wrapping_add(ahead.stride));
-                                ahead.address = ahead.address.wrapping_add(2 * ahead.stride);
+                            // There are two prefetches for every two cache lines that are read from this panel.
+                            let starts_two_lines = ($step * lanes) % CACHE_LINE == 0 && 2 * $step * lanes < group_len;
+                            if self.prefetch_next_panel && starts_two_lines {
+                                A::Vector::prefetch(prefetch.address);
+                                A::Vector::prefetch(prefetch.address.wrapping_add(prefetch.stride));
+                                prefetch.address = prefetch.address.wrapping_add(2 * prefetch.stride);
                             }
                             for row in 0..height {
                                 sums[row][0] = A::accumulate::<$step>(sums[row][0], lhs[row], columns[0]);
@@ -100,8 +123,8 @@ impl Product {
             macro_rules! store_rows {
                 ($($row:literal)*) => {$(
                     if $row < height && $row < count {
-                        let out = out.add($row * self.out_stride);
-                        store::<A>(sums[$row], rows[$row].add(words), column_scales, out, accumulate);
+                        let out = out.add($row * self.out.stride);
+                        store_row::<A>(sums[$row], rows[$row].add(words), column_scales, out, accumulate);
                     }
                 )*};
             }
@@ -110,31 +133,37 @@ impl Product {
     }
 }
 
-/// `out[i][j] = Σ lhs[depth][i] · rhs[depth][j]`, for two panels of an even depth. Here a step of
-/// the arithmetic picks a row of the tile, not a term of the sum.
+/// `out[i][j] = Σ lhs[depth][i] · rhs[depth][j]`, for two panels. Here a step of the arithmetic picks a row of the
+/// tile, and not a term of the sum.
 ///
 /// # Safety
-/// Both panels are in `A::LAYOUT`, and `out` has room for a square of their width.
+/// The CPU supports `A`, which has a 32-bit or a 16-bit encoding, and `depth` is even. `lhs` and `rhs` are readable for
+/// `A::LAYOUT.panel_len(depth)` words, and `out` is readable and writable for `A::LAYOUT.panel` squared floats.
 #[inline(always)]
-pub unsafe fn outer_product<A: Arithmetic>(lhs: *const f32, rhs: *const f32, depth: usize, out: *mut f32) {
-    let (lanes, width) = (A::Vector::LANES, A::LAYOUT.panel);
-    let (height, words) = (A::Vector::TILE_ROWS / LHS_WORDS * LHS_WORDS, A::ENCODING.words(depth) * width);
+pub unsafe fn outer_product<A: Arithmetic>(lhs: *const Word, rhs: *const Word, depth: usize, out: *mut f32) {
+    let lanes = A::Vector::LANES;
+    let width = A::LAYOUT.panel;
+    let height = A::Vector::TILE_ROWS / LHS_WORDS * LHS_WORDS;
+    let words = A::ENCODING.words(depth) * width;
     for first in (0..width).step_by(height) {
+        // The passes take turns to prefetch the panels that follow `lhs` and `rhs`.
+        let pass = first / height;
+        let prefetched = if pass.is_multiple_of(2) { lhs } else { rhs };
+        let prefetched = prefetched.wrapping_add(words + pass / 2 * lanes);
         let mut word = 0;
         while word < words {
-            let (accumulate, run_end) = (word > 0, words.min(word.saturating_add(A::RUN_WORDS.saturating_mul(width))));
-            let mut sums = [[A::Vector::splat(0.0); 2]; MOST_TILE_ROWS];
+            let accumulate = word > 0;
+            let run_end = words.min(word.saturating_add(A::RUN_WORDS.saturating_mul(width)));
+            let mut sums = [[A::Vector::splat(0.0); 2]; MAX_TILE_ROWS];
             while word < run_end {
                 let columns = [A::Vector::load(rhs.add(word)), A::Vector::load(rhs.add(word + lanes))];
-                // One pass or another fetches each line of the panels that follow these.
-                A::Vector::prefetch(
-                    [lhs, rhs][first / height % 2].wrapping_add(words + word + first / height / 2 * lanes).cast(),
-                );
+                A::Vector::prefetch(prefetched.wrapping_add(word).cast());
                 macro_rules! rows {
                     ($($row:literal)*) => {$(
                         if $row < height {
                             let values = A::load_lhs(lhs.add(word + (first + $row) / A::STEPS * LHS_WORDS));
                             for half in 0..2 {
+                                // With four steps, the tile's second four rows come from the next group.
                                 sums[$row][half] = match $row < A::STEPS {
                                     true => A::accumulate::<$row>(sums[$row][half], values, columns[half]),
                                     false => A::accumulate::<{ $row % 4 }>(sums[$row][half], values, columns[half]),
@@ -150,7 +179,8 @@ pub unsafe fn outer_product<A: Arithmetic>(lhs: *const f32, rhs: *const f32, dep
                 ($($row:literal)*) => {$(
                     if $row < height {
                         let row = first + $row;
-                        store::<A>(sums[$row], lhs.wrapping_add(words + row), rhs.add(words), out.add(row * width), accumulate);
+                        let row_scale = lhs.wrapping_add(words + row);
+                        store_row::<A>(sums[$row], row_scale, rhs.add(words), out.add(row * width), accumulate);
                     }
                 )*};
             }
@@ -159,9 +189,13 @@ pub unsafe fn outer_product<A: Arithmetic>(lhs: *const f32, rhs: *const f32, dep
     }
 }
 
-/// Widens and scales one row of a tile, and stores or adds it.
+/// Widens and scales one row of a tile, and stores it or adds it to `out`.
+///
+/// # Safety
+/// The CPU supports `A`, and `out` is readable and writable for a panel's width. In a scaled encoding, `row_scale` is
+/// readable, and `column_scales` points to the part of a panel that follows its values.
 #[inline(always)]
-unsafe fn store<A: Arithmetic>(
+unsafe fn store_row<A: Arithmetic>(
     sums: [A::Vector; 2],
     row_scale: *const f32,
     column_scales: *const f32,
@@ -171,7 +205,7 @@ unsafe fn store<A: Arithmetic>(
     for part in 0..2 * A::WIDENS_TO {
         let column = part * A::Vector::LANES;
         let mut value = A::widen(sums[part / A::WIDENS_TO], part % A::WIDENS_TO);
-        if A::IS_OFFSET {
+        if A::HAS_ZERO_POINT {
             value = value - A::Vector::load(column_scales.add(A::LAYOUT.panel + column));
         }
         if A::ENCODING.is_scaled() {
@@ -182,9 +216,4 @@ unsafe fn store<A: Arithmetic>(
         }
         value.store(out.add(column));
     }
-}
-
-struct Prefetch {
-    address: *const u8,
-    stride: usize,
 }

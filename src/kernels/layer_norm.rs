@@ -1,15 +1,18 @@
-//! Normalisation of each token over its channels, and its gradient. The affine map that follows it
-//! is applied by whatever reads it.
+//! Normalisation of each token over its channels, and its gradient. The affine map that follows it is applied by the
+//! prologue of whatever reads it.
 
-use super::buffer::{Disjoint, padded};
-use super::engine::{Engine, dispatch_vector};
+use super::buffer::{CACHE_LINE, padded};
+use super::dispatch::dispatch_vector;
+use super::engine::Engine;
 use super::gradient::Target;
+use super::pointer::SharedMut;
 use super::pool::Pool;
-use super::vector::Vector;
+use super::simd::Vector;
+use super::split::part_range;
 
-const TOKENS: usize = 32;
+const TOKENS_PER_TASK: usize = 32;
 
-/// Writes the normalised `values` to `target`; or, given the gradient of those, that of `values`.
+/// Writes the normalised `values` to `target`. Given the `gradient` of those, it writes the gradient of `values`.
 pub fn layer_norm(
     (engine, pool): (Engine, &mut Pool),
     (values, channels): (&[f32], usize),
@@ -17,38 +20,76 @@ pub fn layer_norm(
     gradient: Option<&[f32]>,
     target: Target,
 ) {
-    assert!(target.values.len() == values.len() && gradient.is_none_or(|gradient| gradient.len() == values.len()));
-    let (stride, out) = (padded(channels), Disjoint::new(target.values));
-    let (tokens, share) = (values.len() / stride, 1.0 / channels as f32);
-    // SAFETY: the lengths are checked, an engine's instructions exist, and a task has its own tokens.
-    dispatch_vector!(engine, V => pool.run(tokens.div_ceil(TOKENS), &|task, _| unsafe {
-        V::compile(#[inline(always)] || {
-            for start in (task * TOKENS..tokens.min((task + 1) * TOKENS)).map(|token| token * stride) {
-                let (from, zero, ones) = (values.as_ptr().add(start), V::splat(0.0), [1.0; padded(1)]);
-                let (mut sums, mut squares, mut slopes, mut moments) = (zero, zero, zero, zero);
-                for at in (0..stride).step_by(V::LANES) {
-                    sums = sums + V::load(from.add(at));
-                }
-                let mean = V::splat(sums.sum() * share);
-                for at in (0..channels).step_by(V::LANES) {
-                    let distance = (V::load(from.add(at)) - mean) * V::load_first(ones.as_ptr(), channels - at);
-                    squares = distance.mul_add(distance, squares);
-                    if let Some(gradient) = gradient {
-                        let slope = V::load(gradient.as_ptr().add(start + at));
-                        (slopes, moments) = (slopes + slope, slope.mul_add(distance, moments));
-                    }
-                }
-                let factor = 1.0 / (squares.sum() * share + epsilon).sqrt();
-                let (offset, tilt) = (V::splat(slopes.sum() * share), -moments.sum() * share * factor * factor);
-                for at in (0..channels).step_by(V::LANES) {
-                    let mut value = V::load(from.add(at)) - mean;
-                    if let Some(gradient) = gradient {
-                        value = value.scaled_add(tilt, V::load(gradient.as_ptr().add(start + at)) - offset);
-                    }
-                    (value * V::splat(factor)).put(out.at(start + at), channels - at, target.accumulate);
-                }
-                out.at(start + channels).write_bytes(0, stride - channels);
+    assert_eq!(target.values.len(), values.len());
+    assert!(gradient.is_none_or(|gradient| gradient.len() == values.len()));
+    let tokens = values.len() / padded(channels);
+    let out = SharedMut::new(target.values);
+    let args = LayerNormArgs { values, channels, epsilon, gradient, out, accumulate: target.accumulate };
+    // SAFETY: the CPU supports `V`, all three maps are asserted to have `tokens` tokens, and each task has its own.
+    dispatch_vector!(engine, V => unsafe {
+        pool.run(tokens.div_ceil(TOKENS_PER_TASK), &|task, _| V::with_features(#[inline(always)] || {
+            for token in part_range(task, TOKENS_PER_TASK, tokens) {
+                args.run_token::<V>(token);
             }
-        })
-    }));
+        }));
+    });
+}
+
+struct LayerNormArgs<'a> {
+    values: &'a [f32],
+    channels: usize,
+    epsilon: f32,
+    gradient: Option<&'a [f32]>,
+    out: SharedMut,
+    accumulate: bool,
+}
+
+impl LayerNormArgs<'_> {
+    /// With d = x − mean(x) and r = 1 / √(mean(d²) + ε), the output is r d. For its gradient g, that of x is
+    /// r (g − mean(g) − r² mean(g d) d).
+    ///
+    /// # Safety
+    /// The CPU supports `V`. `token` is within the values, the gradient and the output, and no other thread writes it.
+    #[inline(always)]
+    unsafe fn run_token<V: Vector>(&self, token: usize) {
+        const ONES: [f32; CACHE_LINE] = [1.0; CACHE_LINE];
+        let Self { channels, gradient, .. } = *self;
+        let stride = padded(channels);
+        let start = token * stride;
+        let values = self.values.as_ptr().add(start);
+        let inverse_count = 1.0 / channels as f32;
+
+        let mut sum = V::splat(0.0);
+        for at in (0..stride).step_by(V::LANES) {
+            sum = sum + V::load(values.add(at));
+        }
+        let mean = V::splat(sum.reduce_sum() * inverse_count);
+
+        let mut squares = V::splat(0.0);
+        let mut gradient_sum = V::splat(0.0);
+        let mut gradient_dot_deviation = V::splat(0.0);
+        for at in (0..channels).step_by(V::LANES) {
+            // The mask keeps the padding out of the variance.
+            let mask = V::load_partial(ONES.as_ptr(), channels - at);
+            let deviation = (V::load(values.add(at)) - mean) * mask;
+            squares = deviation.mul_add(deviation, squares);
+            if let Some(gradient) = gradient {
+                let gradient = V::load(gradient.as_ptr().add(start + at));
+                gradient_sum = gradient_sum + gradient;
+                gradient_dot_deviation = gradient.mul_add(deviation, gradient_dot_deviation);
+            }
+        }
+        let inverse_std = 1.0 / (squares.reduce_sum() * inverse_count + self.epsilon).sqrt();
+        let gradient_mean = V::splat(gradient_sum.reduce_sum() * inverse_count);
+        let deviation_factor = -gradient_dot_deviation.reduce_sum() * inverse_count * inverse_std * inverse_std;
+
+        for at in (0..channels).step_by(V::LANES) {
+            let mut value = V::load(values.add(at)) - mean;
+            if let Some(gradient) = gradient {
+                value = value.scaled_add(deviation_factor, V::load(gradient.as_ptr().add(start + at)) - gradient_mean);
+            }
+            (value * V::splat(inverse_std)).store_or_add(self.out.at(start + at), channels - at, self.accumulate);
+        }
+        self.out.at(start + channels).write_bytes(0, stride - channels);
+    }
 }

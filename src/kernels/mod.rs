@@ -1,61 +1,72 @@
 //! The hot loops. Slices in, slices out.
 //!
-//! Each kernel is written once, over [`vector::Vector`] and [`arithmetic::Arithmetic`]; an
-//! instruction set adds a register tile and nothing else. The safe entry points check every length
-//! before they hand out raw pointers, so the `unsafe` code below them may rely on those checks.
-//! No result depends on the number of threads.
+//! Each kernel is written once, generic over [`simd::Vector`] or [`simd::Arithmetic`]. An instruction set adds only
+//! implementations of those traits. No result depends on the number of threads.
+//!
+//! # Terms
+//! - A *feature map* is stored as `[height][width][padded(channels)]`, with zeros in the padding.
+//! - A matrix product multiplies *rows* (its left operand) by a *panel* (a strip of its right operand, as wide as the
+//!   register tile). Its *depth* is the length of the sums, which BLAS calls K.
+//! - An *encoded* operand is in the number format that the product takes, and is stored in [`layout::Word`]s.
+//! - A *prologue* is applied to a kernel's input as it is read, and an *epilogue* to its output as it is written.
+//!
+//! # How the unsafe code is arranged
+//! A safe entry point checks every length, picks the instruction set with a macro from `dispatch`, and runs tasks on
+//! the [`Pool`]. The tasks work through raw pointers and rely on those checks. In the contracts:
+//! - "The CPU supports `V`" means that it has the features that `V::with_features` enables, and likewise for `A`.
+//! - Pointers need only the alignment of `f32`. Lengths and strides count floats or words, not bytes.
+//! - Memory that a function writes must not be accessed by another thread during the call, and must not overlap the
+//!   function's other arguments.
+//! - Every buffer is a slice of `f32`, so reading a part that no kernel has written gives wrong numbers at worst.
+//!
+//! Code that runs inside `with_features` is `#[inline(always)]`, closures included, because only inlined code gets the
+//! target features. For the same reason it loops by index where other code would use `map`.
 
-// Whole functions here are unsafe for one stated reason; a block for each pointer would bury it.
+// An unsafe function's contract covers its whole body. A block for each pointer offset would bury the arithmetic.
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
+#![deny(clippy::undocumented_unsafe_blocks, clippy::missing_safety_doc)]
 // Register tiles are indexed so that the compiler unrolls them and keeps them in registers.
 #![allow(clippy::needless_range_loop)]
 
-mod arithmetic;
+mod activation;
 mod attention;
-mod balance;
 mod buffer;
-mod columns;
 mod conv;
-mod direct;
+mod dispatch;
+mod encode;
 mod engine;
-mod epilogue;
-mod filters;
 mod gemm;
 pub mod gradient;
 mod heads;
 mod layer_norm;
 mod layout;
-mod narrow;
-#[cfg(target_arch = "aarch64")]
-mod neon;
 mod norm;
+mod pointer;
 mod pointwise;
 mod pool;
-mod portable;
 mod prologue;
+mod quantise;
 mod resample;
+mod scratch;
 mod sharpness;
+mod simd;
+mod softmax;
+mod split;
 mod sync;
-mod vector;
-mod winograd;
-#[cfg(target_arch = "x86_64")]
-mod x86;
+mod transpose;
 
-#[cfg(test)]
-mod reference;
 #[cfg(test)]
 mod tests;
 
+pub use activation::Activation;
 pub use attention::Attention;
 pub use buffer::{AlignedBuffer, padded};
-pub use conv::Conv;
+pub use conv::{Algorithm, Conv, Filters, Output, Unpacked};
 pub use engine::{Engine, InstructionSet, level2_cache_bytes};
-pub use epilogue::Output;
-pub use filters::{Algorithm, Filters, Unpacked};
 pub use layer_norm::layer_norm;
 pub use layout::{Encoding, Layout};
 pub use norm::{group_norm_affine, measure, measured_len};
-pub use pointwise::{Activation, Part, Pointwise};
+pub use pointwise::{Part, Pointwise};
 pub use pool::Pool;
 pub use prologue::{Input, Source};
 pub use resample::resample;

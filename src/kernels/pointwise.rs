@@ -1,64 +1,19 @@
-//! Activations, sums and products that no convolution takes in, and their gradients.
-
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+//! Activations, sums and products that are not fused into a convolution, and their gradients.
 
 use serde::{Deserialize, Serialize};
 
-use super::buffer::{Disjoint, padded};
-use super::engine::{Engine, dispatch_vector};
+use super::activation::{Activated, Activation};
+use super::buffer::{map_len, padded};
+use super::dispatch::dispatch_vector;
+use super::engine::Engine;
+use super::pointer::SharedMut;
 use super::pool::Pool;
-use super::vector::Vector;
+use super::simd::Vector;
+use super::split::part_range;
 
-/// Values in one task.
-const TASK_LEN: usize = 1 << 13;
+const VALUES_PER_TASK: usize = 1 << 13;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Activation {
-    /// `x * factor + offset`.
-    Linear {
-        factor: f32,
-        offset: f32,
-    },
-    Relu,
-    /// `x * sigmoid(factor * x)`.
-    Swish {
-        factor: f32,
-    },
-    Gelu,
-}
-
-impl Activation {
-    pub const IDENTITY: Self = Self::Linear { factor: 1.0, offset: 0.0 };
-
-    /// The value and the slope.
-    #[inline(always)]
-    pub(super) fn at<V: Vector>(self, x: V) -> (V, V) {
-        let (zero, one) = (x.constant(0.0), x.constant(1.0));
-        let is_positive = one.min(zero.max(x * x.constant(1e30)));
-        match self {
-            Self::Linear { factor, offset } => (x.scaled_add(factor, x.constant(offset)), x.constant(factor)),
-            Self::Relu => (zero.max(x), is_positive),
-            Self::Swish { factor } => {
-                let scaled = x * x.constant(factor);
-                (x * scaled.sigmoid(), scaled.silu_slope())
-            }
-            Self::Gelu => {
-                // The normal distribution's tail, to 1e-7 (Abramowitz and Stegun, 7.1.26).
-                let size = x.max(zero - x);
-                let (t, mut series) = (one / size.scaled_add(0.327_591_1 * FRAC_1_SQRT_2, one), zero);
-                for coefficient in [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
-                    series = (series + x.constant(0.5 * coefficient)) * t;
-                }
-                let bell = (x * x * x.constant(-0.5 * LOG2_E)).exp2(false);
-                let tail = series * bell;
-                let below = is_positive.mul_add(tail.scaled_add(-2.0, one), tail);
-                (x * below, (x * bell).scaled_add(0.398_942_3, below))
-            }
-        }
-    }
-}
-
-/// A run of a map's channels.
+/// Where an operand's channels lie in its feature map.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub first: usize,
@@ -66,75 +21,114 @@ pub struct Part {
     pub of: usize,
 }
 
-/// An activation of one part, and then optionally its sum or product with another.
+impl Part {
+    /// The index of its first channel at this pixel.
+    #[inline(always)]
+    fn start(self, pixel: usize) -> usize {
+        pixel * padded(self.of) + self.first
+    }
+}
+
+/// An activation of one operand, and then optionally its sum or product with a second one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pointwise {
     pub channels: usize,
     pub activation: Activation,
-    /// One part or two.
+    /// One operand or two.
     pub parts: Vec<Part>,
+    /// Whether the second operand is multiplied, and not added.
     pub multiplies: bool,
 }
 
+#[derive(Clone, Copy)]
+enum Pass<'a> {
+    Forward,
+    /// From the gradient of the output to that of operand number `part`.
+    Backward {
+        part: usize,
+        gradient: &'a [f32],
+    },
+}
+
 impl Pointwise {
-    pub fn run(&self, cpu: (Engine, &mut Pool), maps: &[&[f32]], out: &mut [f32]) {
-        self.sweep(cpu, maps, None, out);
+    /// `maps` has the feature map of each operand.
+    pub fn run(&self, (engine, pool): (Engine, &mut Pool), maps: &[&[f32]], out: &mut [f32]) {
+        self.run_pass(engine, pool, maps, Pass::Forward, out);
     }
 
-    /// Adds the gradient of part number `part` to `target`, which is its whole map's.
+    /// Adds the gradient of operand number `part` to `target`, which is the gradient of that operand's whole map.
     pub fn add_gradient(
         &self,
-        cpu: (Engine, &mut Pool),
+        (engine, pool): (Engine, &mut Pool),
         maps: &[&[f32]],
         (part, gradient): (usize, &[f32]),
         target: &mut [f32],
     ) {
-        self.sweep(cpu, maps, Some((part, gradient)), target);
+        self.run_pass(engine, pool, maps, Pass::Backward { part, gradient }, target);
     }
 
-    fn sweep(
-        &self,
-        (engine, pool): (Engine, &mut Pool),
-        maps: &[&[f32]],
-        back: Option<(usize, &[f32])>,
-        out: &mut [f32],
-    ) {
-        let (channels, stride) = (self.channels, padded(self.channels));
-        let (pixels, last) = (maps[0].len() / padded(self.parts[0].of), self.parts.len() - 1);
-        let fits =
-            |(part, map): (&Part, &&[f32])| part.first + channels <= part.of && map.len() == pixels * padded(part.of);
-        assert!(maps.len() == self.parts.len() && self.parts.iter().zip(maps).all(fits));
-        assert_eq!(back.map_or(out.len(), |(_, gradient)| gradient.len()), pixels * stride);
-        assert!(back.is_none_or(|(part, _)| out.len() == maps[part].len()));
-        let (out, size) = (Disjoint::new(out), TASK_LEN.div_ceil(stride));
-        // SAFETY: the lengths are checked, an engine's instructions exist, and a task has its own pixels.
-        dispatch_vector!(engine, V => pool.run(pixels.div_ceil(size), &|task, _| unsafe {
-            V::compile(#[inline(always)] || {
-                for pixel in task * size..pixels.min((task + 1) * size) {
-                    let start = |part: usize| pixel * padded(self.parts[part].of) + self.parts[part].first;
-                    let [first, second] = [0, last].map(|part| maps[part].as_ptr().add(start(part)));
-                    for at in (0..channels).step_by(V::LANES) {
-                        let lanes = channels - at;
-                        let (value, slope) = self.activation.at(V::load_first(first.add(at), lanes));
-                        let other = if last == 0 { V::splat(0.0) } else { V::load_first(second.add(at), lanes) };
-                        let Some((part, gradient)) = back else {
-                            let result = if self.multiplies { value * other } else { value + other };
-                            result.put(out.at(pixel * stride + at), lanes, false);
-                            continue;
-                        };
-                        let factor = match (part, self.multiplies) {
-                            (0, true) => slope * other,
-                            (0, false) => slope,
-                            (_, true) => value,
-                            (_, false) => V::splat(1.0),
-                        };
-                        (V::load(gradient.as_ptr().add(pixel * stride + at)) * factor).put(out.at(start(part) + at), lanes, true);
-                    }
-                    if back.is_none() {
-                        out.at(pixel * stride + channels).write_bytes(0, stride - channels);
-                    }
+    fn run_pass(&self, engine: Engine, pool: &mut Pool, maps: &[&[f32]], pass: Pass, out: &mut [f32]) {
+        let stride = padded(self.channels);
+        let pixels = maps[0].len() / padded(self.parts[0].of);
+        assert_eq!(maps.len(), self.parts.len());
+        for (part, map) in self.parts.iter().zip(maps) {
+            assert!(part.first <= part.of && self.channels <= part.of - part.first);
+            assert_eq!(map.len(), map_len([1, pixels], part.of));
+        }
+        match pass {
+            Pass::Forward => assert_eq!(out.len(), pixels * stride),
+            Pass::Backward { part, gradient } => {
+                assert_eq!(gradient.len(), pixels * stride);
+                assert_eq!(out.len(), maps[part].len());
+            }
+        }
+        let out = SharedMut::new(out);
+        let pixels_per_task = VALUES_PER_TASK.div_ceil(stride);
+        // SAFETY: the CPU supports `V`, every map is asserted to have `pixels` pixels, and each task has its own.
+        dispatch_vector!(engine, V => unsafe {
+            pool.run(pixels.div_ceil(pixels_per_task), &|task, _| V::with_features(#[inline(always)] || {
+                for pixel in part_range(task, pixels_per_task, pixels) {
+                    self.run_pixel::<V>(maps, pass, pixel, out);
                 }
-            })
-        }));
+            }));
+        });
+    }
+
+    /// # Safety
+    /// The CPU supports `V`, and each operand's channels lie within its map's. `pixel` is within every map, the
+    /// gradient and `out`, and no other thread writes it. `out` is shaped as the output, or going backward as the
+    /// operand's map.
+    #[inline(always)]
+    unsafe fn run_pixel<V: Vector>(&self, maps: &[&[f32]], pass: Pass, pixel: usize, out: SharedMut) {
+        let channels = self.channels;
+        let output_start = pixel * padded(channels);
+        let last = self.parts.len() - 1;
+        let first_operand = maps[0].as_ptr().add(self.parts[0].start(pixel));
+        let second_operand = maps[last].as_ptr().add(self.parts[last].start(pixel));
+        for at in (0..channels).step_by(V::LANES) {
+            let lanes = channels - at;
+            let Activated { value, derivative } =
+                self.activation.evaluate(V::load_partial(first_operand.add(at), lanes));
+            let second = if last == 0 { V::splat(0.0) } else { V::load_partial(second_operand.add(at), lanes) };
+            match pass {
+                Pass::Forward => {
+                    let result = if self.multiplies { value * second } else { value + second };
+                    result.store_partial(out.at(output_start + at), lanes);
+                }
+                Pass::Backward { part, gradient } => {
+                    let partial_derivative = match (part, self.multiplies) {
+                        (0, true) => derivative * second,
+                        (0, false) => derivative,
+                        (_, true) => value,
+                        (_, false) => V::splat(1.0),
+                    };
+                    let result = V::load(gradient.as_ptr().add(output_start + at)) * partial_derivative;
+                    result.store_or_add(out.at(self.parts[part].start(pixel) + at), lanes, true);
+                }
+            }
+        }
+        if matches!(pass, Pass::Forward) {
+            out.at(output_start + channels).write_bytes(0, padded(channels) - channels);
+        }
     }
 }

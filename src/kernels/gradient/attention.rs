@@ -1,155 +1,268 @@
 //! Attention's gradients, with the scores computed again (Dao et al. 2022).
 //!
-//! One sweep takes queries as rows, and another keys. That repeats two products, but no two tasks
-//! add to one gradient.
+//! With the weights P and dP = dO Vᵀ, the scores' gradient is dS = P ∘ (dP − δ), where δ is each query's output dotted
+//! with its gradient. The tasks of a first pass are panels of queries, and give dQ. Those of a second pass are panels
+//! of keys, and give dK and dV. That repeats two products, but no two tasks add to one gradient.
 
 use std::f32::consts::LOG2_E;
 
-use crate::kernels::arithmetic::Arithmetic;
-use crate::kernels::attention::RunningSoftmax;
-use crate::kernels::buffer::{Disjoint, Scratch, padded};
-use crate::kernels::engine::dispatch;
-use crate::kernels::heads::{CHUNK, Heads, Packed, WIDEST};
-use crate::kernels::vector::Vector;
-use crate::kernels::{Attention, Engine, Pool};
+use crate::kernels::attention::{Attention, Qkv};
+use crate::kernels::buffer::padded;
+use crate::kernels::dispatch::dispatch;
+use crate::kernels::engine::Engine;
+use crate::kernels::heads::{CHUNK, Heads, MAX_PANEL, PackedTokens, PanelPosition, TokenMaps, TokenPanel};
+use crate::kernels::pointer::SharedMut;
+use crate::kernels::pool::Pool;
+use crate::kernels::scratch::Scratch;
+use crate::kernels::sharpness::is_too_sharp;
+use crate::kernels::simd::{Arithmetic, Vector};
+use crate::kernels::softmax::OnlineSoftmax;
 
 impl Attention {
+    /// Each thread has two panels. The threads share two packed maps, and then two statistics for each query.
     pub fn gradient_scratch_len(&self, engine: Engine, threads: usize) -> usize {
         let len = |engine: Engine| {
-            let heads = Heads::new(self.heads, self.head_size, engine.layout());
-            let shared = 2 * (heads.packed_len(self.queries.max(self.keys)) + self.heads * padded(self.queries));
-            Scratch::len(threads, 2 * heads.columns_len(), shared)
+            let heads = self.heads_for(engine);
+            let shared_len = 2 * (self.max_packed_len(heads) + self.heads * padded(self.queries));
+            Scratch::required_len(threads, 2 * heads.panel_scratch_len(), shared_len)
         };
-        len(engine).max(len(engine.widened()))
+        len(engine).max(len(engine.with_f32()))
     }
 
-    /// Packs the queries and the keys, only to learn their scales. `scratch` has the gradient's length.
-    fn has_sharp_head(&self, engine: Engine, pool: &mut Pool, maps: [&[f32]; 2], scratch: &mut [f32]) -> bool {
-        let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        assert!(maps[0].len() == self.queries * heads.stride && maps[1].len() == self.keys * heads.stride);
-        let scratch = Scratch::new(scratch, pool.threads());
-        // SAFETY: the lengths are checked, the scratch has room for two packed maps, and an engine's instructions exist.
-        engine.layout().encoding.is_scaled()
-            && dispatch!(engine, A => unsafe {
-                let queries = heads.pack::<A>(pool, (maps[0], None), &|_| true, scratch, 0);
-                let keys = heads.pack::<A>(pool, (maps[1], None), &|_| true, scratch, heads.packed_len(self.queries));
-                (0..self.heads).any(|head| {
-                    self.is_too_sharp(A::ENCODING, queries.largest_scale::<A>(head), keys.largest_scale::<A>(head))
-                })
-            })
+    fn max_packed_len(&self, heads: Heads) -> usize {
+        heads.packed_len(self.queries.max(self.keys))
     }
 
-    /// From the query, the key, the value, the output and its gradient, to the first three's gradients.
+    /// Computes the gradients of the query, the key and the value. If any head is too sharp, all are done in `f32`.
     pub fn gradients(
         &self,
         (engine, pool): (Engine, &mut Pool),
-        maps @ [query, key, value, output, gradient]: [&[f32]; 5],
-        gradients: [&mut [f32]; 3],
+        [query, key, value, output, output_gradient]: [&[f32]; 5],
+        [query_gradient, key_gradient, value_gradient]: [&mut [f32]; 3],
         scratch: &mut [f32],
     ) {
+        let heads = self.heads_for(engine);
+        for map in [query, output, output_gradient, query_gradient] {
+            assert_eq!(map.len(), heads.map_len(self.queries));
+        }
+        for map in [key, value, key_gradient, value_gradient] {
+            assert_eq!(map.len(), heads.map_len(self.keys));
+        }
         assert!(scratch.len() >= self.gradient_scratch_len(engine, pool.threads()));
-        let engine = if self.has_sharp_head(engine, pool, [query, key], scratch) { engine.widened() } else { engine };
-        let heads = Heads::new(self.heads, self.head_size, engine.layout());
-        assert!([query, output, gradient, gradients[0]].iter().all(|map| map.len() == self.queries * heads.stride));
-        assert!([key, value, gradients[1], gradients[2]].iter().all(|map| map.len() == self.keys * heads.stride));
-        let (scratch, second) = (Scratch::new(scratch, pool.threads()), heads.packed_len(self.queries.max(self.keys)));
-        // SAFETY: the scratch's length is checked.
-        let statistics = unsafe { scratch.shared(2 * second) };
-        let job = Job { attention: self, heads, maps, gradients: gradients.map(Disjoint::new), statistics };
-        // SAFETY: the lengths are checked, an engine's instructions exist, and each task writes its
-        // own tokens of one head.
-        dispatch!(engine, A => unsafe {
-            let own = |thread: usize| [0, 1].map(|half| scratch.own(thread).add(half * heads.columns_len()));
-            let packed = [heads.pack::<A>(pool, (key, Some(key)), &|_| true, scratch, 0), heads.pack::<A>(pool, (value, None), &|_| true, scratch, second)];
-            let blocks = self.queries.div_ceil(A::LAYOUT.panel);
-            pool.run(self.heads * blocks, &|task, thread| {
-                A::compile(#[inline(always)] || job.queries::<A>(packed, [task % blocks * A::LAYOUT.panel, task / blocks], own(thread)));
-            });
-            let packed = [(query, 0), (gradient, second)].map(|(map, offset)| heads.pack::<A>(pool, (map, Some(map)), &|_| true, scratch, offset));
-            let blocks = self.keys.div_ceil(A::LAYOUT.panel);
-            pool.run(self.heads * blocks, &|task, thread| {
-                A::compile(#[inline(always)] || job.keys::<A>(packed, [task % blocks * A::LAYOUT.panel, task / blocks], own(thread)));
-            });
-        });
+        let args = BackwardArgs {
+            attention: self,
+            heads,
+            inputs: Qkv { query, key, value },
+            output,
+            output_gradient,
+            gradients: Qkv {
+                query: SharedMut::new(query_gradient),
+                key: SharedMut::new(key_gradient),
+                value: SharedMut::new(value_gradient),
+            },
+            scratch: Scratch::new(scratch, pool.threads()),
+        };
+        let needs_f32 = engine.layout().encoding.is_scaled() && {
+            // SAFETY: the CPU supports `A`, `heads` has its layout, and the lengths are asserted above.
+            dispatch!(engine, A => unsafe { args.has_sharp_head::<A>(pool) })
+        };
+        let engine = if needs_f32 { engine.with_f32() } else { engine };
+        let args = BackwardArgs { heads: self.heads_for(engine), ..args };
+        // SAFETY: the CPU supports `A`, and `heads` has its layout. The maps' lengths do not depend on the layout, and
+        // the scratch's length covers both.
+        dispatch!(engine, A => unsafe { args.run::<A>(pool) });
     }
 }
 
-struct Job<'a> {
+/// The arguments of one backward pass.
+///
+/// They are *valid for `A`* if `heads` has `A`'s layout, every map has the attention's number of queries or keys, and
+/// `scratch` was made for the pool from at least [`Attention::gradient_scratch_len`] floats.
+struct BackwardArgs<'a> {
     attention: &'a Attention,
     heads: Heads,
-    maps: [&'a [f32]; 5],
-    gradients: [Disjoint; 3],
-    statistics: Disjoint,
+    inputs: Qkv<&'a [f32]>,
+    output: &'a [f32],
+    output_gradient: &'a [f32],
+    gradients: Qkv<SharedMut>,
+    scratch: Scratch,
 }
 
-impl Job<'_> {
-    /// From `query` on: the log₂ of each query's softmax denominator, and its output dotted with its gradient.
-    #[inline(always)]
-    unsafe fn statistics(&self, head: usize, query: usize) -> [*mut f32; 2] {
-        [0, 1].map(|part| self.statistics.at((2 * head + part) * padded(self.attention.queries) + query))
+/// What the first pass leaves for the second, with a value for each query of one head.
+struct QueryStatistics {
+    /// The base-2 logarithm of the softmax's denominator.
+    log_denominators: *mut f32,
+    /// δ, the output dotted with its gradient.
+    deltas: *mut f32,
+}
+
+impl BackwardArgs<'_> {
+    /// Packs two sets of maps, one after the other in the shared scratch.
+    ///
+    /// # Safety
+    /// The CPU supports `A`, `self` is valid for it, and the maps are among its own.
+    unsafe fn pack_pair<A: Arithmetic>(
+        &self,
+        pool: &mut Pool,
+        first: TokenMaps,
+        second: TokenMaps,
+    ) -> (PackedTokens, PackedTokens) {
+        let first = PackedTokens::pack::<A>(self.heads, pool, first, self.scratch, 0);
+        let second_offset = self.attention.max_packed_len(self.heads);
+        (first, PackedTokens::pack::<A>(self.heads, pool, second, self.scratch, second_offset))
     }
 
+    /// Packs the queries and the keys, only to learn their scales.
+    ///
+    /// # Safety
+    /// The CPU supports `A`, and `self` is valid for it.
+    unsafe fn has_sharp_head<A: Arithmetic>(&self, pool: &mut Pool) -> bool {
+        let Qkv { query, key, .. } = self.inputs;
+        let (queries, keys) =
+            self.pack_pair::<A>(pool, TokenMaps::all_heads(query, None), TokenMaps::all_heads(key, None));
+        (0..self.heads.count).any(|head| {
+            is_too_sharp(A::ENCODING, self.attention.scale, queries.max_scale::<A>(head), keys.max_scale::<A>(head))
+        })
+    }
+
+    /// # Safety
+    /// The CPU supports `A`, and `self` is valid for it.
+    unsafe fn run<A: Arithmetic>(&self, pool: &mut Pool) {
+        let Qkv { query, key, value } = self.inputs;
+        let (keys, values) =
+            self.pack_pair::<A>(pool, TokenMaps::all_heads(key, Some(key)), TokenMaps::all_heads(value, None));
+        pool.run(self.heads.panel_count(self.attention.queries), &|task, thread| {
+            let position = self.heads.panel_position(self.attention.queries, task);
+            A::with_features(
+                #[inline(always)]
+                || self.query_gradient::<A>(keys, values, position, thread),
+            );
+        });
+
+        let (queries, output_gradients) = self.pack_pair::<A>(
+            pool,
+            TokenMaps::all_heads(query, Some(query)),
+            TokenMaps::all_heads(self.output_gradient, Some(self.output_gradient)),
+        );
+        pool.run(self.heads.panel_count(self.attention.keys), &|task, thread| {
+            let position = self.heads.panel_position(self.attention.keys, task);
+            A::with_features(
+                #[inline(always)]
+                || self.key_and_value_gradients::<A>(queries, output_gradients, position, thread),
+            );
+        });
+    }
+
+    /// # Safety
+    /// `self` is valid, and `head` is below the head count.
     #[inline(always)]
-    unsafe fn queries<A: Arithmetic>(
+    unsafe fn statistics(&self, head: usize) -> QueryStatistics {
+        let len = padded(self.attention.queries);
+        let statistics = self.scratch.shared(2 * self.attention.max_packed_len(self.heads) + 2 * head * len);
+        QueryStatistics { log_denominators: statistics.at(0), deltas: statistics.at(len) }
+    }
+
+    /// The first pass, for one panel of queries.
+    ///
+    /// # Safety
+    /// The CPU supports `A`, and `self`, `keys` and `values` are valid for it. `position` is a panel of the queries
+    /// that no other thread has, and `thread` is the running thread's index.
+    #[inline(always)]
+    unsafe fn query_gradient<A: Arithmetic>(
         &self,
-        [keys, values]: [Packed; 2],
-        place @ [first, head]: [usize; 2],
-        own: [*mut f32; 2],
+        keys: PackedTokens,
+        values: PackedTokens,
+        position: PanelPosition,
+        thread: usize,
     ) {
-        let (heads, scale, [query, .., output, gradient]) = (self.heads, self.attention.scale, self.maps);
-        let (queries, gradients) =
-            (heads.columns::<A>(query, place, own[0]), heads.columns::<A>(gradient, place, own[1]));
-        let (mut softmax, mut means) = (RunningSoftmax::new(heads, scale), [0.0; WIDEST]);
-        for column in 0..queries.count {
-            let (output, gradient) = (heads.of(output, first + column, head), heads.of(gradient, first + column, head));
-            let mut sums = A::Vector::splat(0.0);
-            for at in (0..heads.size).step_by(A::Vector::LANES) {
-                let (lanes, output, gradient) = (heads.size - at, output.as_ptr().add(at), gradient.as_ptr().add(at));
-                sums = A::Vector::load_first(output, lanes).mul_add(A::Vector::load_first(gradient, lanes), sums);
-            }
-            means[column] = sums.sum();
+        let scale = self.attention.scale;
+        let first_scratch = self.scratch.private(thread);
+        let second_scratch = first_scratch.add(self.heads.panel_scratch_len());
+        let queries = TokenPanel::encode::<A>(self.heads, self.inputs.query, position, first_scratch);
+        let output_gradients = TokenPanel::encode::<A>(self.heads, self.output_gradient, position, second_scratch);
+        let mut deltas = [0.0; MAX_PANEL];
+        for column in 0..queries.token_count {
+            deltas[column] = self.delta::<A::Vector>(position.first_token + column, position.head);
         }
-        for chunk in 0..self.attention.keys.div_ceil(CHUNK) {
-            softmax.absorb::<A>(queries, keys.score::<A>([head, chunk], queries), chunk);
-            for at in (0..values.score::<A>([head, chunk], gradients) * A::LAYOUT.panel).step_by(A::Vector::LANES) {
-                let slope = A::Vector::load(gradients.scores.add(at))
-                    - A::Vector::load(means.as_ptr().add(at % A::LAYOUT.panel));
-                (A::Vector::load(queries.scores.add(at)) * slope).store(queries.scores.add(at));
+
+        let mut softmax = OnlineSoftmax::new(scale);
+        for chunk in 0..keys.chunk_count() {
+            let key_count = keys.compute_scores::<A>(chunk, queries);
+            softmax.update::<A>(queries, key_count, chunk);
+            values.compute_scores::<A>(chunk, output_gradients);
+            // The queries' scores go from P to dS. Both still lack the division by the denominator.
+            for at in (0..key_count * A::LAYOUT.panel).step_by(A::Vector::LANES) {
+                let weight = A::Vector::load(queries.scores.add(at));
+                let weight_gradient = A::Vector::load(output_gradients.scores.add(at));
+                let delta = A::Vector::load(deltas.as_ptr().add(at % A::LAYOUT.panel));
+                (weight * (weight_gradient - delta)).store(queries.scores.add(at));
             }
-            keys.mix::<A>([head, chunk], queries);
+            keys.add_weighted::<A>(chunk, queries);
         }
-        heads.write::<A>(queries, softmax.totals.map(|total| scale / total), self.gradients[0], place);
-        for column in 0..queries.count {
-            let [log, mean] = self.statistics(head, first + column);
-            (*log, *mean) = (softmax.peaks[column] + softmax.totals[column].log2(), means[column]);
+        queries.write_sums::<A>(softmax.denominators.map(|denominator| scale / denominator), self.gradients.query);
+
+        let statistics = self.statistics(position.head);
+        for column in 0..queries.token_count {
+            let query = position.first_token + column;
+            *statistics.log_denominators.add(query) = softmax.maxima[column] + softmax.denominators[column].log2();
+            *statistics.deltas.add(query) = deltas[column];
         }
     }
 
+    /// One head of a query's output, dotted with its gradient.
+    ///
+    /// # Safety
+    /// The CPU supports `V`.
     #[inline(always)]
-    unsafe fn keys<A: Arithmetic>(
+    unsafe fn delta<V: Vector>(&self, query: usize, head: usize) -> f32 {
+        let output = self.heads.channels(self.output, query, head).as_ptr();
+        let gradient = self.heads.channels(self.output_gradient, query, head).as_ptr();
+        let mut sum = V::splat(0.0);
+        for at in (0..self.heads.size).step_by(V::LANES) {
+            let lanes = self.heads.size - at;
+            sum = V::load_partial(output.add(at), lanes).mul_add(V::load_partial(gradient.add(at), lanes), sum);
+        }
+        sum.reduce_sum()
+    }
+
+    /// The second pass, for one panel of keys.
+    ///
+    /// # Safety
+    /// The CPU supports `A`, and `self`, `queries` and `output_gradients` are valid for it. The first pass has ended.
+    /// `position` is a panel of the keys that no other thread has, and `thread` is the running thread's index.
+    #[inline(always)]
+    unsafe fn key_and_value_gradients<A: Arithmetic>(
         &self,
-        [queries, gradients]: [Packed; 2],
-        place @ [_, head]: [usize; 2],
-        own: [*mut f32; 2],
+        queries: PackedTokens,
+        output_gradients: PackedTokens,
+        position: PanelPosition,
+        thread: usize,
     ) {
-        let (heads, scale, [_, key, value, ..]) = (self.heads, self.attention.scale, self.maps);
-        let (keys, values) = (heads.columns::<A>(key, place, own[0]), heads.columns::<A>(value, place, own[1]));
-        for chunk in 0..self.attention.queries.div_ceil(CHUNK) {
-            queries.score::<A>([head, chunk], keys);
-            for query in 0..gradients.score::<A>([head, chunk], values) {
-                let [log, mean] = self.statistics(head, chunk * CHUNK + query);
+        let scale = self.attention.scale;
+        let first_scratch = self.scratch.private(thread);
+        let second_scratch = first_scratch.add(self.heads.panel_scratch_len());
+        let keys = TokenPanel::encode::<A>(self.heads, self.inputs.key, position, first_scratch);
+        let values = TokenPanel::encode::<A>(self.heads, self.inputs.value, position, second_scratch);
+        let statistics = self.statistics(position.head);
+        for chunk in 0..queries.chunk_count() {
+            let query_count = queries.compute_scores::<A>(chunk, keys);
+            output_gradients.compute_scores::<A>(chunk, values);
+            // The keys' scores go from S to dS, and the values' scores from dP to P.
+            for query in 0..query_count {
+                let minus_log = A::Vector::splat(-*statistics.log_denominators.add(chunk * CHUNK + query));
+                let delta = A::Vector::splat(*statistics.deltas.add(chunk * CHUNK + query));
                 for at in (query * A::LAYOUT.panel..(query + 1) * A::LAYOUT.panel).step_by(A::Vector::LANES) {
-                    let (score, slope) = (keys.scores.add(at), values.scores.add(at));
-                    let power = A::Vector::load(score).scaled_add(scale * LOG2_E, A::Vector::splat(-*log));
-                    let weight = RunningSoftmax::weight::<A>(A::Vector::splat(0.0).min(power));
-                    (weight * (A::Vector::load(slope) - A::Vector::splat(*mean))).store(score);
-                    weight.store(slope);
+                    let exponent = A::Vector::load(keys.scores.add(at)).scaled_add(scale * LOG2_E, minus_log);
+                    let weight = OnlineSoftmax::weight::<A>(A::Vector::splat(0.0).min(exponent));
+                    let weight_gradient = A::Vector::load(values.scores.add(at));
+                    (weight * (weight_gradient - delta)).store(keys.scores.add(at));
+                    weight.store(values.scores.add(at));
                 }
             }
-            queries.mix::<A>([head, chunk], keys);
-            gradients.mix::<A>([head, chunk], values);
+            queries.add_weighted::<A>(chunk, keys);
+            output_gradients.add_weighted::<A>(chunk, values);
         }
-        heads.write::<A>(keys, [scale; WIDEST], self.gradients[1], place);
-        heads.write::<A>(values, [1.0; WIDEST], self.gradients[2], place);
+        keys.write_sums::<A>([scale; MAX_PANEL], self.gradients.key);
+        values.write_sums::<A>([1.0; MAX_PANEL], self.gradients.value);
     }
 }

@@ -1,11 +1,11 @@
 //! The gradient of a convolution's input, which is another convolution on the same weights.
 
-use crate::kernels::{Algorithm, Conv, Filters};
+use crate::kernels::conv::{Algorithm, Conv, Filters};
 
 impl Conv {
-    /// The convolution from this one's output gradient, [spread](spread_pixels) by the stride, to
-    /// the gradient of its input of `input_size`. The sources' channels come out with no gaps.
-    /// There is none if the padding is as wide as the kernel.
+    /// The convolution that takes this one's output gradient, [dilated](spread_pixels) by the stride, to the gradient
+    /// of its input of `input_size`. The sources' channels come out with no gaps between them. It does not exist if the
+    /// padding is as wide as the kernel.
     pub fn adjoint(&self, input_size: [usize; 2]) -> Option<Self> {
         let Filters { ref inputs, outputs, kernel, transposed, .. } = self.filters;
         let padding = |axis: usize| (kernel[axis] - 1).checked_sub(self.padding[axis]);
@@ -26,10 +26,12 @@ impl Conv {
 
 /// Copies a map of the convolution's output size to `to`, with zeros between its pixels.
 pub fn spread_pixels(conv: &Conv, from: &[f32], to: &mut [f32]) {
-    let (depth, width) = (from.len() / (conv.size[0] * conv.size[1]), conv.spread_size()[1]);
+    let depth = from.len() / (conv.size[0] * conv.size[1]);
+    let [_, width] = conv.spread_size();
     to.fill(0.0);
     for (pixel, values) in from.chunks_exact(depth).enumerate() {
-        let (y, x) = (pixel / conv.size[1] * conv.stride[0], pixel % conv.size[1] * conv.stride[1]);
+        let y = pixel / conv.size[1] * conv.stride[0];
+        let x = pixel % conv.size[1] * conv.stride[1];
         to[(y * width + x) * depth..][..depth].copy_from_slice(values);
     }
 }

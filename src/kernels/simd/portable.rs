@@ -3,8 +3,8 @@
 use std::array::from_fn;
 
 use super::arithmetic::Arithmetic;
-use super::layout::Encoding;
 use super::vector::{Vector, operators};
+use crate::kernels::layout::{Encoding, Word};
 
 #[derive(Clone, Copy)]
 pub struct Portable([f32; 4]);
@@ -16,11 +16,12 @@ fn lanewise(operation: impl Fn(f32, f32) -> f32) -> impl Fn([f32; 4], [f32; 4]) 
 
 operators!(Portable: lanewise(|a, b| a + b), lanewise(|a, b| a - b), lanewise(|a, b| a * b), lanewise(|a, b| a / b));
 
-impl Vector for Portable {
+// SAFETY: this is plain Rust, which every CPU runs. Loads and stores move a `[f32; 4]`, which is aligned as `f32` is.
+unsafe impl Vector for Portable {
     const LANES: usize = 4;
     const TILE_ROWS: usize = 4;
 
-    unsafe fn compile<R>(work: impl FnOnce() -> R) -> R {
+    unsafe fn with_features<R>(work: impl FnOnce() -> R) -> R {
         work()
     }
 
@@ -55,42 +56,46 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn times_power(self, whole: Self) -> Self {
-        self * Self(whole.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
+    fn scale_by_exp2(self, integer: Self) -> Self {
+        self * Self(integer.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
     }
 
     #[inline(always)]
-    fn sum(self) -> f32 {
+    fn reduce_sum(self) -> f32 {
         self.0.into_iter().sum()
     }
 
     #[inline(always)]
-    fn zip(self, other: Self) -> [Self; 2] {
-        [0, 2].map(|first| Self(from_fn(|lane| [self, other][lane % 2].0[first + lane / 2])))
+    fn interleave(self, other: Self) -> [Self; 2] {
+        let Self(a) = self;
+        let Self(b) = other;
+        [Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]])]
     }
 
     #[inline(always)]
-    fn largest(self) -> f32 {
+    fn reduce_max(self) -> f32 {
         self.0.into_iter().fold(f32::MIN, f32::max)
     }
 }
 
 /// `f32` products on any vector whose broadcast from memory costs no more than a load.
-pub struct Broadcast<V>(V);
+pub struct BroadcastF32<V>(V);
 
-impl<V: Vector> Arithmetic for Broadcast<V> {
+// SAFETY: it uses only `V`'s instructions and the default constants, so a panel has at most 32 columns. A step reads
+// one of the four words of its group.
+unsafe impl<V: Vector> Arithmetic for BroadcastF32<V> {
     type Vector = V;
-    type Lhs = *const f32;
+    type Lhs = *const Word;
 
     const ENCODING: Encoding = Encoding::F32;
 
     #[inline(always)]
-    unsafe fn load_lhs(row: *const f32) -> *const f32 {
+    unsafe fn load_lhs(row: *const Word) -> *const Word {
         row
     }
 
     #[inline(always)]
-    unsafe fn accumulate<const STEP: i32>(sums: V, lhs: *const f32, rhs: V) -> V {
+    unsafe fn accumulate<const STEP: i32>(sums: V, lhs: *const Word, rhs: V) -> V {
         V::splat(*lhs.add(STEP as usize)).mul_add(rhs, sums)
     }
 }

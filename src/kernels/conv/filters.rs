@@ -1,0 +1,144 @@
+//! The shape of a layer's weights, the algorithm that multiplies them, and the lengths that they pack to.
+
+use serde::{Deserialize, Serialize};
+
+use crate::kernels::buffer::padded;
+use crate::kernels::layout::{Encoding, Layout};
+
+/// How a convolution is computed. All but the direct algorithm need a 3x3 kernel and a stride of 1.
+///
+/// Winograd's weights are transformed when they are packed. Transforming `f32` weights as they are used would save
+/// memory, but costs 28% more time on the widest layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Algorithm {
+    Direct,
+    /// F(2x2, 3x3), which has 4/9 of the multiplies and 16/9 of the weights.
+    Winograd2,
+    /// F(4x4, 3x3), which has a quarter of the multiplies and four times the weights.
+    Winograd4,
+    /// An upsample-conv, which takes three products along each axis of the map before it is upsampled. It has a quarter
+    /// of the multiplies and no more weights, so it pays at any size.
+    Doubled,
+}
+
+/// The square tiles of this side that cover a map.
+pub fn tile_count([height, width]: [usize; 2], side: usize) -> usize {
+    height.div_ceil(side) * width.div_ceil(side)
+}
+
+impl Algorithm {
+    /// The best algorithm for a layer with an output of this `size` and this many `weights`.
+    pub fn choose(kernel: [usize; 2], stride: [usize; 2], size: [usize; 2], weights: usize) -> Self {
+        // Winograd trades multiplies for weights, which pays only if each weight that comes from memory serves at
+        // least this many tiles.
+        const MIN_TILES: usize = 12;
+        // Layers of more than 4 million weights hold most of a large model, and F(4x4) in all of them would double its
+        // packed size. So they need 48 tiles for it.
+        const LARGE_LAYER_WEIGHTS: usize = 1 << 22;
+        let min_4x4_tiles = if weights > LARGE_LAYER_WEIGHTS { 4 * MIN_TILES } else { MIN_TILES };
+        match (kernel, stride) {
+            ([3, 3], [1, 1]) if tile_count(size, 4) >= min_4x4_tiles => Self::Winograd4,
+            ([3, 3], [1, 1]) if tile_count(size, 2) >= MIN_TILES => Self::Winograd2,
+            _ => Self::Direct,
+        }
+    }
+}
+
+/// The shape of a layer's weights, and how they are stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Filters {
+    /// The channel count of each source that is concatenated into the input.
+    pub inputs: Vec<usize>,
+    pub outputs: usize,
+    pub kernel: [usize; 2],
+    /// Whether the weights are `[inputs][outputs][taps in reverse]`, not `[outputs][inputs][taps]`.
+    pub transposed: bool,
+    pub algorithm: Algorithm,
+    /// The encoding, if it has fewer or more bits than the engine's own.
+    pub encoding: Option<Encoding>,
+    /// Whether the first half of the outputs is multiplied by the GELU of the second half (GEGLU). Each half is then a
+    /// whole number of cache lines, and each panel holds some values together with their gates.
+    pub gated: bool,
+}
+
+/// Where one source's channels lie among the input's.
+#[derive(Clone, Copy)]
+pub(in crate::kernels) struct SourceChannels {
+    pub count: usize,
+    /// The first channel's index in the weights, where the sources have no gaps between them.
+    pub start: usize,
+    /// The first channel's index in the depth of the products, where each source is padded.
+    pub padded_start: usize,
+}
+
+impl Filters {
+    /// Filters at the engine's own precision, with no gate.
+    pub fn new(inputs: Vec<usize>, outputs: usize, kernel: [usize; 2], transposed: bool, algorithm: Algorithm) -> Self {
+        Self { inputs, outputs, kernel, transposed, algorithm, encoding: None, gated: false }
+    }
+
+    /// The number of input channels, with their padding.
+    pub fn depth(&self) -> usize {
+        self.inputs.iter().copied().map(padded).sum()
+    }
+
+    pub(in crate::kernels) fn taps(&self) -> usize {
+        self.kernel[0] * self.kernel[1]
+    }
+
+    /// The number of weights.
+    pub fn count(&self) -> usize {
+        self.inputs.iter().sum::<usize>() * self.outputs * self.taps()
+    }
+
+    /// The layout that the weights are stored in for an engine of this layout.
+    pub(in crate::kernels) fn layout(&self, engine_layout: Layout) -> Layout {
+        match self.encoding {
+            // A register holds half as many 32-bit sums as it does fp16 ones.
+            Some(encoding) if engine_layout.encoding == Encoding::F16 => {
+                Layout { encoding, panel: engine_layout.panel / 2 }
+            }
+            Some(encoding) => Layout { encoding, ..engine_layout },
+            None => engine_layout,
+        }
+    }
+
+    /// The number of panels that the output channels fill.
+    pub fn panels(&self, layout: Layout) -> usize {
+        padded(self.outputs).div_ceil(self.layout(layout).panel)
+    }
+
+    /// The matrix products for each panel, which are one for each tap or for each Winograd point.
+    fn products(&self) -> usize {
+        match self.algorithm {
+            Algorithm::Direct | Algorithm::Doubled => self.taps(),
+            Algorithm::Winograd2 => 16,
+            Algorithm::Winograd4 => 36,
+        }
+    }
+
+    /// The words that one panel of output channels packs to.
+    pub fn panel_len(&self, layout: Layout) -> usize {
+        self.products() * self.layout(layout).panel_len(self.depth())
+    }
+
+    /// The words before the first panel. In a scaled layout they hold each input channel's balancing factor.
+    pub fn factors_len(&self, layout: Layout) -> usize {
+        if self.layout(layout).encoding.is_scaled() { self.depth() } else { 0 }
+    }
+
+    pub fn packed_len(&self, layout: Layout) -> usize {
+        self.factors_len(layout) + self.panels(layout) * self.panel_len(layout)
+    }
+
+    pub(in crate::kernels) fn source_channels(&self) -> impl Iterator<Item = SourceChannels> {
+        let mut start = 0;
+        let mut padded_start = 0;
+        self.inputs.iter().map(move |&count| {
+            let source = SourceChannels { count, start, padded_start };
+            start += count;
+            padded_start += padded(count);
+            source
+        })
+    }
+}

@@ -1,0 +1,22 @@
+//! Convolutions and linear layers.
+//!
+//! The output is cut into blocks of pixels that are sized for the level-2 cache. A block is first *prepared*: its input
+//! goes through the prologue and any Winograd transform, and is encoded as rows. The rows are then *multiplied* by one
+//! panel of packed weights after another, and the products go through the epilogue.
+
+mod balance;
+mod block;
+mod direct;
+mod epilogue;
+mod filters;
+mod forward;
+mod layer;
+mod pack;
+pub(super) mod transforms;
+mod winograd;
+
+pub use epilogue::Output;
+pub(super) use filters::tile_count;
+pub use filters::{Algorithm, Filters};
+pub use layer::Conv;
+pub use pack::Unpacked;
