@@ -1,9 +1,17 @@
 //! The checks that keep safe callers from reaching memory that is not theirs.
 
+use crate::kernels::buffer::AlignedBuffer;
 use crate::kernels::engine::{Engine, InstructionSet};
 use crate::kernels::pool::Pool;
 use crate::kernels::prologue::{Input, Source};
 use crate::kernels::resample::resample;
+
+#[test]
+fn one_file_cannot_back_two_buffers() {
+    let file = tempfile::tempfile().unwrap();
+    let _first = AlignedBuffer::in_file(&file, 100).unwrap();
+    assert!(AlignedBuffer::in_file(&file, 100).is_err());
+}
 
 #[test]
 #[should_panic(expected = "length overflows")]
