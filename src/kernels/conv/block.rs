@@ -61,7 +61,7 @@ impl Blocking {
 pub struct ConvArgs<'a> {
     pub conv: &'a Conv,
     pub input: &'a Input<'a>,
-    /// The balancing factor of each padded input channel, if the encoding is scaled.
+    /// The balancing factor of each padded input channel, unless they are all 1.
     pub factors: Option<&'a [f32]>,
     pub epilogue: Epilogue<'a>,
     /// The number of input channels, with their padding.

@@ -78,7 +78,8 @@ impl Conv {
         let written_channels = if filters.gated { filters.outputs / 2 } else { filters.outputs };
         let epilogue = Epilogue::new(output, self.size, written_channels, blocking.block_count(self));
         let (factors, panels) = weights.split_at(filters.factors_len(engine.layout()));
-        let factors = (!factors.is_empty()).then_some(factors);
+        // Most layers have even channels, and skipping a multiplication by 1 changes no result.
+        let factors = factors.iter().any(|&factor| factor != 1.0).then_some(factors);
         let args = ConvArgs { conv: self, input, factors, epilogue, depth: filters.depth() };
         let scratch = Scratch::new(scratch, pool.threads());
         dispatch_quantised!(self.engine(engine), A => {
