@@ -11,11 +11,13 @@ pub use loom::thread::{Builder, JoinHandle, park, yield_now};
 /// More spins would only add states that are all alike.
 pub const SPINS_PER_PAUSE: u32 = 1;
 
-/// Loom's `unpark` synchronises with its target at once, even one that never parks, and no other thread runs between
-/// it and the store before it. That would hide a missing release in that store, so the worker gets a turn first.
+/// Loom's `unpark` synchronises with its target at once, even one that never parks, which would hide missing acquires
+/// and releases. So a worker that never sleeps is not unparked, and any other gets a turn first.
 pub fn unpark(thread: &JoinHandle<()>) {
     yield_now();
-    thread.thread().unpark();
+    if !IDLE_TIME.get().is_zero() {
+        thread.thread().unpark();
+    }
 }
 
 thread_local! {
