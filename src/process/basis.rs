@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use ndarray::linalg::general_mat_mul;
-use ndarray::{Array2, Array3, ArrayView2, ArrayViewMut2, Axis};
+use ndarray::{Array2, Array3, ArrayView2, Axis};
 use serde::{Deserialize, Serialize};
 
 /// Colour components, each cut into rings of spatial frequency.
@@ -20,12 +20,32 @@ pub struct Bands {
 /// The type-II DCT of each colour component, with the coefficients sorted by band.
 #[derive(Clone, Debug)]
 pub struct Basis {
-    /// The matrices for channels, rows and columns.
-    matrices: [Array2<f32>; 3],
+    /// From channels to components.
+    colour: Array2<f32>,
+    vertical_dct: Array2<f32>,
+    horizontal_dct: Array2<f32>,
     /// The place in `[component][y][x]` of each sorted coefficient.
     order: Vec<usize>,
     ranges: Vec<Range<usize>>,
-    scratch: [Array3<f32>; 2],
+    /// What `transform` reads, and then overwrites.
+    input: Array3<f32>,
+    output: Array3<f32>,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Forward,
+    Inverse,
+}
+
+impl Direction {
+    /// An orthonormal matrix's inverse is its transpose.
+    fn orient(self, matrix: &Array2<f32>) -> ArrayView2<'_, f32> {
+        match self {
+            Self::Forward => matrix.view(),
+            Self::Inverse => matrix.t(),
+        }
+    }
 }
 
 fn dct(len: usize) -> Array2<f32> {
@@ -50,29 +70,35 @@ impl Basis {
             let radius = radius([height, width], place / width % height, place % width);
             place / (height * width) * rings + bands.edges.iter().filter(|&&edge| edge <= radius).count()
         };
-        let mut sorted: Vec<_> = (0..channels * height * width).map(|place| (band(place), place)).collect();
-        sorted.sort_unstable();
-        let start = |band: usize| sorted.partition_point(|&(other, _)| other < band);
+        let band_of: Vec<usize> = (0..channels * height * width).map(band).collect();
+        let mut order: Vec<usize> = (0..band_of.len()).collect();
+        // The sort must be stable: stored solvers list a band's coefficients in the order of their places.
+        order.sort_by_key(|&place| band_of[place]);
+        let start = |band: usize| order.partition_point(|&place| band_of[place] < band);
         Ok(Self {
-            matrices: [
-                Array2::from_shape_vec((channels, channels), bands.components.concat())?,
-                dct(height),
-                dct(width),
-            ],
+            colour: Array2::from_shape_vec((channels, channels), bands.components.concat())?,
             ranges: (0..channels * rings).map(|band| start(band)..start(band + 1)).collect(),
-            order: sorted.into_iter().map(|(_, place)| place).collect(),
-            scratch: [Array3::zeros(shape), Array3::zeros(shape)],
+            order,
+            ..Self::plain(shape)
         })
     }
 
     /// Each channel's DCT, in the order of the pixels, as one band.
     pub fn plain(shape @ [channels, height, width]: [usize; 3]) -> Self {
         Self {
-            matrices: [Array2::eye(channels), dct(height), dct(width)],
+            colour: Array2::eye(channels),
+            vertical_dct: dct(height),
+            horizontal_dct: dct(width),
             order: (0..channels * height * width).collect(),
             ranges: std::iter::once(0..channels * height * width).collect(),
-            scratch: [Array3::zeros(shape), Array3::zeros(shape)],
+            input: Array3::zeros(shape),
+            output: Array3::zeros(shape),
         }
+    }
+
+    /// The number of coefficients of an image.
+    pub fn image_len(&self) -> usize {
+        self.order.len()
     }
 
     /// Where each band's coefficients lie.
@@ -82,35 +108,32 @@ impl Basis {
 
     /// Replaces an image by its coefficients.
     pub fn analyse(&mut self, values: &mut [f32]) {
-        flat(&mut self.scratch[0]).copy_from_slice(values);
-        self.transform(false);
-        let transformed = flat(&mut self.scratch[1]);
+        flat(&mut self.input).copy_from_slice(values);
+        self.transform(Direction::Forward);
+        let transformed = flat(&mut self.output);
         values.iter_mut().zip(&self.order).for_each(|(value, &place)| *value = transformed[place]);
     }
 
     /// Replaces coefficients by their image.
     pub fn synthesise(&mut self, values: &mut [f32]) {
-        let unsorted = flat(&mut self.scratch[0]);
+        let unsorted = flat(&mut self.input);
         values.iter().zip(&self.order).for_each(|(&value, &place)| unsorted[place] = value);
-        self.transform(true);
-        values.copy_from_slice(flat(&mut self.scratch[1]));
+        self.transform(Direction::Inverse);
+        values.copy_from_slice(flat(&mut self.output));
     }
 
-    /// From the first scratch array to the second.
-    fn transform(&mut self, inverse: bool) {
-        let [colour, vertical, horizontal] =
-            self.matrices.each_ref().map(|matrix| if inverse { matrix.t() } else { matrix.view() });
-        let [first, second] = &mut self.scratch;
-        let multiply = |left: ArrayView2<f32>, right: ArrayView2<f32>, mut out: ArrayViewMut2<f32>| {
-            general_mat_mul(1.0, &left, &right, 0.0, &mut out)
-        };
-        for (mut out, weights) in second.axis_iter_mut(Axis(0)).zip(colour.rows()) {
-            out.fill(0.0);
-            first.outer_iter().zip(weights).for_each(|(channel, &weight)| out.scaled_add(weight, &channel));
+    /// From `input` to `output`.
+    fn transform(&mut self, direction: Direction) {
+        let colour = direction.orient(&self.colour);
+        let vertical = direction.orient(&self.vertical_dct);
+        let horizontal = direction.orient(&self.horizontal_dct);
+        for (mut plane, weights) in self.output.axis_iter_mut(Axis(0)).zip(colour.rows()) {
+            plane.fill(0.0);
+            self.input.outer_iter().zip(weights).for_each(|(channel, &weight)| plane.scaled_add(weight, &channel));
         }
-        for (mut plane, mut halfway) in second.outer_iter_mut().zip(first.outer_iter_mut()) {
-            multiply(vertical, plane.view(), halfway.view_mut());
-            multiply(halfway.view(), horizontal.t(), plane.view_mut());
+        for (mut plane, mut halfway) in self.output.outer_iter_mut().zip(self.input.outer_iter_mut()) {
+            general_mat_mul(1.0, &vertical, &plane, 0.0, &mut halfway);
+            general_mat_mul(1.0, &halfway, &horizontal.t(), 0.0, &mut plane);
         }
     }
 }

@@ -3,19 +3,15 @@
 
 use std::f64::consts::{FRAC_PI_2, PI};
 
-use super::{Basis, Schedule};
+use super::basis::Basis;
+use super::schedule::Schedule;
 
 /// The blur's standard deviation at the end of the process, in pixels, as in the paper.
 pub const USUAL_BLUR: f64 = 20.0;
 /// What is left of a frequency that the blur has wiped out.
 const FLOOR: f64 = 0.001;
 
-/// ln α at a time from 0 to 1, between which the log of the signal-to-noise ratio falls from 10 to −10.
-pub(super) fn log_alpha(time: f64) -> f64 {
-    let (first, last) = ((-5f64).exp().atan(), 5f64.exp().atan());
-    (first + (last - first) * time).cos().ln()
-}
-
+/// The blur of one schedule, on images of one shape.
 #[derive(Clone, Debug)]
 pub struct Blur {
     deviation: f64,
@@ -44,6 +40,7 @@ impl Blur {
         self.frequencies.iter().map(move |frequency| (1.0 - FLOOR) * (-frequency * duration).exp() + FLOOR)
     }
 
+    /// Blurs an image as the process has by this index.
     pub fn apply(&mut self, image: &mut [f32], index: f64) {
         self.basis.analyse(image);
         image.iter_mut().zip(self.damping(index).cycle()).for_each(|(value, damping)| *value *= damping as f32);
@@ -54,17 +51,15 @@ impl Blur {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::process::ScheduleConfig;
+    use crate::process::config::ScheduleConfig;
 
     #[test]
     fn a_point_spreads_into_a_gaussian_on_the_paper_s_schedule() {
         let schedule =
             Schedule::new(ScheduleConfig { blur: Some(4.0), num_train_timesteps: 1001, ..Default::default() }).unwrap();
-        assert!(
-            [(0.0, 5.0), (500.0, 0.0), (1000.0, -5.0)]
-                .iter()
-                .all(|&(index, lambda)| (schedule.at(index).lambda() - lambda).abs() < 1e-6)
-        );
+        for (index, lambda) in [(0.0, 5.0), (500.0, 0.0), (1000.0, -5.0)] {
+            assert!((schedule.at(index).lambda() - lambda).abs() < 1e-6);
+        }
         let mut image = vec![0.0; 33 * 33];
         image[16 * 33 + 16] = 1.0;
         Blur::new(&schedule, [1, 33, 33]).unwrap().apply(&mut image, 500.0);

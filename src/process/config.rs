@@ -1,9 +1,13 @@
 //! How a model was trained, in the field names of diffusers' schedulers.
 
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
-use super::Level;
+use super::prediction::Prediction;
+
+const MOST_TRAINING_STEPS: usize = 100_000;
+const MOST_BLUR: f64 = 10_000.0;
 
 /// How the noise added at each training step grows.
 #[derive(
@@ -19,42 +23,6 @@ pub enum BetaSchedule {
     /// Nichol and Dhariwal's cosine schedule.
     #[serde(rename = "squaredcos_cap_v2")]
     Cosine,
-}
-
-/// What a network's output estimates.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumMessage, IntoStaticStr, VariantArray,
-)]
-#[strum(serialize_all = "kebab-case")]
-#[serde(rename_all = "snake_case")]
-pub enum Prediction {
-    /// The noise, ε.
-    Epsilon,
-    /// The velocity, α ε − σ x₀.
-    #[serde(rename = "v_prediction")]
-    V,
-    /// The clean image, x₀.
-    Sample,
-}
-
-impl Prediction {
-    /// The weights of the network's input and output in x̂₀.
-    pub(crate) fn clean_weights(self, Level { alpha, sigma, .. }: Level) -> (f64, f64) {
-        match self {
-            Self::Epsilon => (1.0 / alpha, -sigma / alpha),
-            Self::V => (alpha, -sigma),
-            Self::Sample => (0.0, 1.0),
-        }
-    }
-
-    /// The weights of the network's input and output in ε.
-    pub(crate) fn noise_weights(self, Level { alpha, sigma, .. }: Level) -> (f64, f64) {
-        match self {
-            Self::Epsilon => (0.0, 1.0),
-            Self::V => (sigma, alpha),
-            Self::Sample => (1.0 / sigma, -alpha / sigma),
-        }
-    }
 }
 
 /// The noise that an ancestral step adds.
@@ -143,6 +111,23 @@ fn is_usual_scaling(scaling: &f64) -> bool {
 }
 
 impl ScheduleConfig {
+    /// Checks every field but the betas, which the curve checks as it computes them.
+    pub(super) fn check_ranges(&self) -> Result<()> {
+        let steps = self.num_train_timesteps;
+        ensure!(
+            (2..=MOST_TRAINING_STEPS).contains(&steps),
+            "num_train_timesteps is {steps}, but must be from 2 to {MOST_TRAINING_STEPS}"
+        );
+        ensure!(self.clip_sample_range > 0.0, "clip_sample_range is {}, but must be positive", self.clip_sample_range);
+        ensure!(self.original_inference_steps > 0, "original_inference_steps is 0, but must be positive");
+        ensure!(self.timestep_scaling > 0.0, "timestep_scaling is {}, but must be positive", self.timestep_scaling);
+        if let Some(blur) = self.blur {
+            ensure!((0.0..=MOST_BLUR).contains(&blur), "blur is {blur}, but must be from 0 to {MOST_BLUR}");
+            ensure!(self.prediction_type == Prediction::Epsilon, "blurring needs a network that predicts epsilon");
+        }
+        Ok(())
+    }
+
     /// Without the conventions of single samplers: all that training and `tune` depend on.
     pub(crate) fn process(&self) -> Self {
         Self {

@@ -4,10 +4,11 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::calm::Calm;
-use super::plan::{Plan, Sum, Term};
-use crate::process::{Bands, Basis, Schedule};
+use super::detail_filter::DetailFilter;
+use super::sum::{Sum, Term};
+use crate::process::{Bands, Basis, Level, Schedule};
 
+/// A solver as it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FittedSolver {
     /// The timesteps to evaluate at.
@@ -17,38 +18,43 @@ pub struct FittedSolver {
     pub mean: Vec<Vec<f32>>,
     /// `[state][band]`: the weights of the start noise, the mean, and each earlier x̂₀.
     pub weights: Vec<Vec<Vec<f32>>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub calm: Option<Calm>,
+    /// What is applied to the finished image.
+    #[serde(rename = "calm", default, skip_serializing_if = "Option::is_none")]
+    pub detail_filter: Option<DetailFilter>,
 }
 
 impl FittedSolver {
-    pub fn plan(&self, schedule: &Schedule, shape: [usize; 3]) -> Result<Plan> {
-        let basis = Basis::new(shape, &self.bands)?;
-        let (bands, last) = (basis.ranges(), (schedule.len() - 1) as f64);
+    /// All the mean image's coefficients, in the basis's order.
+    pub fn mean_coefficients(&self, basis: &Basis) -> Result<Vec<f32>> {
+        let mut coefficients = vec![0.0; basis.image_len()];
+        for (mean, band) in self.mean.iter().zip(basis.ranges()).filter(|(mean, _)| !mean.is_empty()) {
+            ensure!(mean.len() == band.len(), "mean does not fit bands");
+            coefficients[band.clone()].copy_from_slice(mean);
+        }
+        Ok(coefficients)
+    }
+
+    /// Where each evaluation is made.
+    pub(super) fn levels(&self, schedule: &Schedule) -> Result<Vec<Level>> {
+        let last = (schedule.len() - 1) as f64;
         ensure!(self.times.iter().all(|time| (0.0..=last).contains(time)), "times must lie between 0 and {last}");
-        let is_whole = |(n, state): (usize, &Vec<Vec<f32>>)| {
-            state.len() == bands.len() && state.iter().all(|weights| weights.len() == n + 2)
+        Ok(self.times.iter().map(|&time| schedule.at(time)).collect())
+    }
+
+    /// `[state][band]`: each evaluation's input, and then the image.
+    pub(super) fn states(&self, basis: &Basis) -> Result<Vec<Vec<Sum>>> {
+        const FIRST_TERMS: [Term; 2] = [Term::Start, Term::MeanImage];
+        let is_complete = |(n, state): (usize, &Vec<Vec<f32>>)| {
+            state.len() == basis.ranges().len() && state.iter().all(|weights| weights.len() == FIRST_TERMS.len() + n)
         };
         ensure!(
-            self.weights.len() == self.times.len() + 1 && self.weights.iter().enumerate().all(is_whole),
+            self.weights.len() == self.times.len() + 1 && self.weights.iter().enumerate().all(is_complete),
             "weights does not fit times and bands"
         );
-        let mut given = vec![0.0; shape.iter().product()];
-        for (mean, band) in self.mean.iter().zip(bands).filter(|(mean, _)| !mean.is_empty()) {
-            ensure!(mean.len() == band.len(), "mean does not fit bands");
-            given[band.clone()].copy_from_slice(mean);
-        }
         let sum = |weights: &Vec<f32>| {
-            let terms = [Term::Start, Term::Given].into_iter().chain((0..).map(Term::Clean));
+            let terms = FIRST_TERMS.into_iter().chain((0..).map(Term::Clean));
             Sum(terms.zip(weights.iter().copied().map(f64::from)).collect())
         };
-        Ok(Plan {
-            levels: self.times.iter().map(|&time| schedule.at(time)).collect(),
-            states: self.weights.iter().map(|state| state.iter().map(sum).collect()).collect(),
-            basis: Some(basis),
-            calm: self.calm.map(|calm| (calm, shape)),
-            given,
-            ..Plan::new(schedule, Vec::new())
-        })
+        Ok(self.weights.iter().map(|state| state.iter().map(sum).collect()).collect())
     }
 }

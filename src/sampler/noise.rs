@@ -7,6 +7,7 @@ use rand_mt::Mt;
 /// PyTorch transforms uniform draws in blocks of this many.
 const BLOCK: usize = 16;
 
+/// One stream of random numbers.
 pub struct Generator {
     twister: Mt,
     /// The second value of a pair drawn for a tensor smaller than a block.
@@ -26,6 +27,7 @@ impl Generator {
         values.fill_with(|| self.uniform());
         values.chunks_exact_mut(BLOCK).for_each(box_muller);
         if !values.len().is_multiple_of(BLOCK) {
+            // PyTorch draws a whole last block afresh, over the end of the one before it.
             let start = values.len() - BLOCK;
             values[start..].fill_with(|| self.uniform());
             box_muller(&mut values[start..]);
@@ -57,6 +59,7 @@ fn box_muller(block: &mut [f32]) {
     for (first, second) in first.iter_mut().zip(second) {
         let radius = (-2.0 * (1.0 - *first).ln()).sqrt();
         let (sine, cosine) = (TAU as f32 * *second).sin_cos();
-        (*first, *second) = (radius * cosine, radius * sine);
+        *first = radius * cosine;
+        *second = radius * sine;
     }
 }
