@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::bundle::{Component, PACKED, cache, checksum, files};
+use crate::bundle::names::PACKED;
+use crate::bundle::{Component, cache};
+use crate::error::{Field, message};
+use crate::files::{self, checksum};
 
 /// Holds the engines' checksum. It is written last, so that an engine cut short by a power failure is never loaded.
 const COMPLETE: &str = "complete";
@@ -14,12 +17,13 @@ const COMPLETE: &str = "complete";
 pub struct EngineFolder {
     pub path: PathBuf,
     /// Held while the engine is being built.
-    building: Option<File>,
+    build_lock: Option<File>,
 }
 
 /// The folder's name. ONNX Runtime names the files within it by GPU and TensorRT version.
-pub fn name(network: &Component, settings: &str) -> Result<String> {
-    Ok(format!("tensorrt-{}", cache::key(&[network.hash.as_bytes(), &network.graph_bytes()?, settings.as_bytes()])))
+pub fn folder_name(component: &Component, settings: &str) -> Result<String> {
+    let key = cache::key(&[component.info.weights_hash.as_bytes(), &component.graph_bytes()?, settings.as_bytes()]);
+    Ok(format!("tensorrt-{key}"))
 }
 
 /// The checksum of the engines in a folder. The timings beside them are written again at each start.
@@ -41,32 +45,42 @@ impl EngineFolder {
     pub fn find(bundle: &Path, name: &str) -> Result<Self> {
         let in_bundle = bundle.join(PACKED).join(name);
         if is_complete(&in_bundle) {
-            return Ok(Self { path: in_bundle, building: None });
+            return Ok(Self { path: in_bundle, build_lock: None });
         }
         let in_cache = cache::folder().and_then(|folder| Self::within(&folder.join(PACKED), name));
-        in_cache.context(
-            "there is nowhere to keep a TensorRT engine; `fewstep export --pack-tensorrt` stores one in the bundle",
-        )
+        in_cache.with_context(|| {
+            message!(
+                "there is nowhere to keep a TensorRT engine; `",
+                Field::ExportPackTensorrt,
+                "` stores one in the bundle"
+            )
+        })
     }
 
     /// The finished folder of this name in `parent`, or else an empty one.
     pub fn within(parent: &Path, name: &str) -> Result<Self> {
         let path = parent.join(name);
-        let lock = (!is_complete(&path)).then(|| cache::lock(parent)).transpose()?;
-        let building = lock.filter(|_| !is_complete(&path));
-        if building.is_some() {
-            let emptied = if path.exists() { std::fs::remove_dir_all(&path) } else { Ok(()) };
-            emptied.and_then(|()| std::fs::create_dir(&path)).with_context(|| files::cannot_write(&path))?;
+        if is_complete(&path) {
+            return Ok(Self { path, build_lock: None });
         }
-        Ok(Self { path, building })
+        let lock = cache::lock(parent)?;
+        // Another process may have built it while this one waited for the lock.
+        if is_complete(&path) {
+            return Ok(Self { path, build_lock: None });
+        }
+        if path.exists() {
+            std::fs::remove_dir_all(&path).with_context(|| files::cannot_write(&path))?;
+        }
+        std::fs::create_dir(&path).with_context(|| files::cannot_write(&path))?;
+        Ok(Self { path, build_lock: Some(lock) })
     }
 
     pub fn needs_building(&self) -> bool {
-        self.building.is_some()
+        self.build_lock.is_some()
     }
 
     /// Marks a new engine as whole if `start` can run it from its file. ONNX Runtime does not check its own write,
-    /// so on a full disk the session that built the engine works while the file is cut.
+    /// so on a full disk the session that built the engine works although the file is truncated.
     pub fn finish<T>(self, start: impl FnOnce() -> Result<T>) -> Result<T> {
         let finished = || -> Result<T> {
             for entry in self.path.read_dir()? {
@@ -74,7 +88,7 @@ impl EngineFolder {
             }
             let sum = engines_checksum(&self.path)?;
             let started = start()?;
-            files::write_whole(&self.path.join(COMPLETE), |file| Ok(file.write_all(&sum)?))?;
+            files::write_bytes(&self.path.join(COMPLETE), sum)?;
             Ok(started)
         };
         let result = finished();

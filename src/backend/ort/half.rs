@@ -1,21 +1,20 @@
 //! Rewrites a graph to compute in fp16 where that is safe.
 //!
 //! Layers with weights that read the image or the prompt become fp16, and operators that only move or combine
-//! values follow their inputs. All else stays f32: norms, attention's scores and softmax, and the
-//! time embedding, whose angles of up to a thousand radians fp16 cannot hold.
+//! values follow their inputs. All else stays f32: norms, attention's scores and softmax, and what depends
+//! only on a step's inputs. That is the time embedding, whose angles of up to a thousand radians fp16 cannot hold.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use half::f16;
 use prost::Message;
-use tract_onnx::pb::tensor_proto::DataType;
 use tract_onnx::pb::{GraphProto, ModelProto, NodeProto};
 
-use crate::bundle::onnx::{self, Attribute, FLOAT};
-use crate::bundle::{TIMESTEP, Weights};
+use crate::bundle::onnx::{self, Attribute, FLOAT, FLOAT16};
+use crate::bundle::{Ports, Scope};
+use crate::tensor::TensorMap;
 
-const HALF: i32 = DataType::Float16 as i32;
-
+/// Operators whose second input may be a layer's weights.
 const LAYERS: [&str; 4] = ["Conv", "ConvTranspose", "Gemm", "MatMul"];
 /// Operators whose inputs all have the type of their output.
 const COMBINING: [&str; 8] = ["Add", "Sub", "Mul", "Div", "Concat", "Sigmoid", "Relu", "Tanh"];
@@ -23,95 +22,135 @@ const COMBINING: [&str; 8] = ["Add", "Sub", "Mul", "Div", "Concat", "Sigmoid", "
 const MOVING: [&str; 10] =
     ["Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Slice", "Split", "Resize", "AveragePool"];
 
-#[derive(Default)]
-struct Rewriter {
-    nodes: Vec<NodeProto>,
-    /// The fp16 name of each value that has one.
-    halves: HashMap<String, String>,
-    /// The values that were computed in fp16, and whether they have been cast back.
-    computed_in_half: HashMap<String, bool>,
-}
-
-impl Rewriter {
-    fn cast(&mut self, from: &str, to: &str, data_type: i32) {
-        self.nodes.push(onnx::node("Cast", &[from], to, &[("to", Attribute::Int(data_type.into()))]));
-    }
-
-    fn as_half(&mut self, value: &str) -> String {
-        if !self.halves.contains_key(value) {
-            let half = format!("{value}/half");
-            self.cast(value, &half, HALF);
-            self.halves.insert(value.into(), half);
-        }
-        self.halves[value].clone()
-    }
-
-    /// Makes `value` exist in f32 under its own name.
-    fn restore(&mut self, value: &str) {
-        if self.computed_in_half.get_mut(value).is_some_and(|restored| !std::mem::replace(restored, true)) {
-            self.cast(&self.halves[value].clone(), value, FLOAT);
-        }
-    }
-}
-
 /// The converted model as a file's bytes, which hold its weights.
-pub fn encode(mut model: ModelProto, weights: &Weights) -> Vec<u8> {
-    convert(model.graph.get_or_insert_default(), weights);
+pub fn encode(mut model: ModelProto, ports: &Ports, weights: &TensorMap) -> Vec<u8> {
+    let graph = model.graph.get_or_insert_default();
+    let mut rewriter = Rewriter::new(graph, ports);
+    for node in std::mem::take(&mut graph.node) {
+        rewriter.rewrite(node);
+    }
+    for output in &graph.output {
+        rewriter.provide_f32(&output.name);
+    }
+    graph.node = rewriter.nodes;
+    // A node is named after its output, and a cast may now have taken that name.
+    graph.node.iter_mut().for_each(|node| node.name.clear());
+    embed_weights(graph, weights);
     model.encode_to_vec()
 }
 
-fn convert(graph: &mut GraphProto, weights: &Weights) {
-    let stored: HashSet<String> =
-        graph.initializer.iter().filter(|tensor| onnx::is_external(tensor)).map(|tensor| tensor.name.clone()).collect();
-    // A product of two varying values is attention's, whether its keys come from the image or from the prompt.
-    let mut varying: HashSet<String> =
-        graph.input.iter().map(|input| input.name.clone()).filter(|name| name != TIMESTEP).collect();
-    let mut rewriter = Rewriter {
-        halves: stored.iter().map(|name| (name.clone(), format!("{name}/half"))).collect(),
-        ..Default::default()
-    };
-    for mut node in std::mem::take(&mut graph.node) {
+/// The name of a value's fp16 form. Its f32 form keeps the original name.
+fn half_name(value: &str) -> String {
+    format!("{value}/half")
+}
+
+#[derive(Default)]
+struct Rewriter {
+    nodes: Vec<NodeProto>,
+    /// The weights. [`embed_weights`] stores each in whichever types are read, so they need no casts.
+    weights: HashSet<String>,
+    /// The values that depend on the image or the prompt.
+    activations: HashSet<String>,
+    /// The values that were computed in fp16.
+    computed_in_half: HashSet<String>,
+    /// The values that have been cast from the type that they were computed in to the other.
+    cast: HashSet<String>,
+}
+
+impl Rewriter {
+    fn new(graph: &GraphProto, ports: &Ports) -> Self {
+        let weights = graph.initializer.iter().filter(|tensor| onnx::is_external(tensor));
+        let activations = ports.inputs.iter().filter(|input| input.scope != Scope::Step);
+        Self {
+            weights: weights.map(|tensor| tensor.name.clone()).collect(),
+            activations: activations.map(|input| input.port.name.clone()).collect(),
+            ..Default::default()
+        }
+    }
+
+    /// Appends a node, after the casts that its inputs need.
+    fn rewrite(&mut self, mut node: NodeProto) {
+        // A shape is made of integers, and does not depend on its tensor's values.
+        let is_shape = node.op_type == "Shape";
+        let reads_activation = !is_shape && onnx::reads(&node).iter().any(|&value| self.activations.contains(value));
+        if reads_activation {
+            self.activations.extend(node.output.iter().cloned());
+        }
+
+        let half_inputs = self.count_half_inputs(&node, reads_activation);
+        for input in node.input[..half_inputs].iter_mut().filter(|input| !input.is_empty()) {
+            self.provide_half(input);
+            *input = half_name(input);
+        }
+        for value in onnx::reads(&node) {
+            self.provide_f32(value);
+        }
+        if half_inputs > 0 && !is_shape {
+            for output in &mut node.output {
+                self.computed_in_half.insert(output.clone());
+                *output = half_name(output);
+            }
+        }
+        self.nodes.push(node);
+    }
+
+    /// How many of a node's inputs, from the first, are to be fp16.
+    fn count_half_inputs(&self, node: &NodeProto, reads_activation: bool) -> usize {
         let op = node.op_type.as_str();
-        let varies = op != "Shape" && onnx::reads(&node).iter().any(|&value| varying.contains(value));
-        varying.extend(node.output.iter().filter(|_| varies).cloned());
         // Weights that are transposed for a product would otherwise stay f32, and be too large for a graph.
         let is_half = |value: &String| {
-            rewriter.computed_in_half.contains_key(value) || op == "Transpose" && stored.contains(value)
+            self.computed_in_half.contains(value) || (op == "Transpose" && self.weights.contains(value))
         };
-        let is_layer =
-            LAYERS.contains(&op) && varies && node.input.get(1).is_some_and(|weights| !varying.contains(weights));
-        let half_inputs = match op {
-            _ if is_layer || COMBINING.contains(&op) && node.input.iter().any(is_half) => node.input.len(),
-            _ if MOVING.contains(&op) || op == "Shape" => usize::from(node.input.first().is_some_and(is_half)),
-            _ => 0,
-        };
-        let gives_half = half_inputs > 0 && op != "Shape";
-        for input in node.input[..half_inputs].iter_mut().filter(|input| !input.is_empty()) {
-            *input = rewriter.as_half(input);
+        // A product of two activations is attention's, whether its keys come from the image or from the prompt.
+        let has_weights = node.input.get(1).is_some_and(|operand| !self.activations.contains(operand));
+        let is_layer = LAYERS.contains(&op) && reads_activation && has_weights;
+        let combines_halves = COMBINING.contains(&op) && node.input.iter().any(is_half);
+        let moves_halves = (MOVING.contains(&op) || op == "Shape") && node.input.first().is_some_and(is_half);
+        if is_layer || combines_halves {
+            node.input.len()
+        } else if moves_halves {
+            1
+        } else {
+            0
         }
-        onnx::reads(&node).into_iter().for_each(|value| rewriter.restore(value));
-        for output in node.output.iter_mut().filter(|_| gives_half) {
-            let value = std::mem::replace(output, format!("{output}/half"));
-            rewriter.halves.insert(value.clone(), output.clone());
-            rewriter.computed_in_half.insert(value, false);
-        }
-        rewriter.nodes.push(node);
     }
-    graph.output.iter().for_each(|output| rewriter.restore(&output.name));
-    // A node is named after its output, and a cast may now have taken that name.
-    rewriter.nodes.iter_mut().for_each(|node| node.name.clear());
 
-    let read: HashSet<&str> = rewriter.nodes.iter().flat_map(onnx::reads).collect();
-    for tensor in graph.initializer.extract_if(.., |tensor| onnx::is_external(tensor)).collect::<Vec<_>>() {
-        let (shape, values, half_name) =
-            (weights.shape(&tensor.name), weights.values(&tensor.name), &rewriter.halves[&tensor.name]);
+    /// Makes `value` exist in fp16, under its [`half_name`].
+    fn provide_half(&mut self, value: &str) {
+        let exists = self.weights.contains(value) || self.computed_in_half.contains(value);
+        if !exists && self.cast.insert(value.into()) {
+            self.push_cast(value, &half_name(value), FLOAT16);
+        }
+    }
+
+    /// Makes `value` exist in f32, under its own name.
+    fn provide_f32(&mut self, value: &str) {
+        if self.computed_in_half.contains(value) && self.cast.insert(value.into()) {
+            self.push_cast(&half_name(value), value, FLOAT);
+        }
+    }
+
+    fn push_cast(&mut self, from: &str, to: &str, data_type: i32) {
+        self.nodes.push(onnx::node("Cast", &[from], to, &[("to", Attribute::Int(data_type.into()))]));
+    }
+}
+
+/// Replaces each external tensor with its values, in each type that a node reads it in.
+fn embed_weights(graph: &mut GraphProto, weights: &TensorMap) {
+    let read: HashSet<&str> = graph.node.iter().flat_map(onnx::reads).collect();
+    let external: Vec<_> = graph.initializer.extract_if(.., |tensor| onnx::is_external(tensor)).collect();
+    let mut scratch = Vec::new();
+    for tensor in external {
+        let shape = weights.shape(&tensor.name);
+        let values = weights.values_in(&tensor.name, &mut scratch);
+        let half_name = half_name(&tensor.name);
         if read.contains(half_name.as_str()) {
             let halves: Vec<f16> = values.iter().copied().map(f16::from_f32).collect();
-            graph.initializer.push(onnx::tensor(half_name, HALF, shape, &halves));
+            graph.initializer.push(onnx::tensor(&half_name, FLOAT16, shape, &halves));
         }
         if read.contains(tensor.name.as_str()) {
             graph.initializer.push(onnx::tensor(&tensor.name, FLOAT, shape, values));
         }
+        weights.release();
     }
-    graph.node = rewriter.nodes;
 }

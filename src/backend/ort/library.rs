@@ -1,12 +1,18 @@
 //! Finds and loads ONNX Runtime when a back end first needs it.
 
+use std::fmt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, anyhow};
-use ort::environment::Environment;
+use anyhow::{Context, Result, anyhow, bail};
+use ort::environment::{Environment, EnvironmentBuilder};
+use ort::logging::LogLevel;
+
+use super::log;
 
 const VARIABLE: &str = "ORT_DYLIB_PATH";
+const REMEDY: &str =
+    "install ONNX Runtime 1.17 or later (`pip install onnxruntime`, or onnxruntime-gpu for an NVIDIA GPU)";
 
 pub struct Runtime {
     pub environment: Environment,
@@ -15,7 +21,13 @@ pub struct Runtime {
     pub path: PathBuf,
 }
 
-/// The process's one ONNX Runtime.
+impl fmt::Display for Runtime {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "ONNX Runtime 1.{}", self.minor_version)
+    }
+}
+
+/// The process's one ONNX Runtime. A failure to load it is remembered too.
 pub fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: OnceLock<Result<Runtime, String>> = OnceLock::new();
     RUNTIME
@@ -25,34 +37,32 @@ pub fn runtime() -> Result<&'static Runtime> {
 }
 
 fn load() -> Result<Runtime> {
-    const REMEDY: &str =
-        "install ONNX Runtime 1.17 or later (`pip install onnxruntime`, or onnxruntime-gpu for an NVIDIA GPU)";
-    let (builder, path) = match std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from) {
-        Some(path) => {
-            let failure = |error| {
-                anyhow!(
-                    "{VARIABLE} is {}, which cannot be used ({}); {REMEDY}, and name its library",
-                    path.display(),
-                    describe(error)
-                )
-            };
-            (ort::init_from(&path).map_err(failure)?, path)
+    if let Some(path) = std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from) {
+        let builder = ort::init_from(&path).map_err(|error| {
+            let reason = describe(error);
+            anyhow!("{VARIABLE} is {}, which cannot be used ({reason}); {REMEDY}, and name its library", path.display())
+        })?;
+        return start(builder, path);
+    }
+    for path in candidates() {
+        if let Ok(builder) = ort::init_from(&path) {
+            return start(builder, path);
         }
-        None => candidates().find_map(|path| Some((ort::init_from(&path).ok()?, path))).with_context(|| {
-            format!("no usable libonnxruntime was found; {REMEDY}, or set {VARIABLE} to its library")
-        })?,
-    };
-    let logger =
-        std::sync::Arc::new(|level, _: &str, _: &str, _: &str, message: &str| super::log::record(level, message));
+    }
+    bail!("no usable libonnxruntime was found; {REMEDY}, or set {VARIABLE} to its library")
+}
+
+fn start(builder: EnvironmentBuilder, path: PathBuf) -> Result<Runtime> {
+    let logger = Arc::new(|level, _: &str, _: &str, _: &str, message: &str| log::record(level, message));
     let environment = builder.with_telemetry(false).with_logger(logger).build()?;
-    environment.set_log_level(ort::logging::LogLevel::Error);
+    environment.set_log_level(LogLevel::Error);
     let minor_version = ort::util::probe(&path).context("ONNX Runtime does not tell its version")?;
     Ok(Runtime { environment, minor_version, path })
 }
 
 fn describe(error: ort::LoadDynamicError) -> String {
     match error {
-        // The loader's own words, which name a missing dependency, are only in the source.
+        // The loader's own words, which name a missing dependency, are only in the error's cause.
         ort::LoadDynamicError::Dlopen { error, .. } => anyhow::Error::from(error).root_cause().to_string(),
         other => other.to_string(),
     }

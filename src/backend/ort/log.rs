@@ -23,7 +23,7 @@ pub fn record(level: LogLevel, message: &str) {
 }
 
 /// Runs `work`, and adds to its error what was logged meanwhile and is not in it already.
-pub fn explained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn with_logged_reasons<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     messages().clear();
     work().map_err(|error| {
         let known = format!("{error:#}");
@@ -40,7 +40,7 @@ mod tests {
     #[test]
     fn a_reason_that_was_only_logged_reaches_the_error() {
         record(LogLevel::Error, "of an earlier call");
-        let failure = explained(|| -> Result<()> {
+        let failure = with_logged_reasons(|| -> Result<()> {
             record(LogLevel::Warning, "a tactic was skipped");
             record(LogLevel::Error, "out of memory");
             record(LogLevel::Error, "no engine");

@@ -1,0 +1,85 @@
+//! Gives ONNX Runtime the weights of a cached bundle, which lie in its checkpoint's files.
+//!
+//! ONNX Runtime opens no file outside a graph's own folder, and a graph with its weights inside cannot pass
+//! protobuf's limit of 2 GB. So each weight is handed over from our mapping, as an external initialiser.
+
+use std::ffi::CString;
+use std::fmt::Debug;
+
+use anyhow::{Context, Result};
+use bytemuck::Pod;
+use half::{bf16, f16};
+use ort::AsPointer;
+use ort::memory::Allocator;
+use ort::session::Session;
+use ort::session::builder::SessionBuilder;
+use ort::value::{DynValue, DynValueRef, PrimitiveTensorElementType, Tensor, TensorRef};
+use prost::Message;
+
+use crate::bundle::{Component, onnx};
+use crate::tensor::{DType, MappedTensor, TensorMap};
+
+/// A weight as ONNX Runtime takes it.
+enum Initializer<'a> {
+    View(DynValueRef<'a>),
+    /// For a tensor that is not aligned in its file. It may be any of a file's tensors, or all of them.
+    Copy(DynValue),
+}
+
+impl<'a> Initializer<'a> {
+    fn new(tensor: &'a MappedTensor) -> ort::Result<Self> {
+        match tensor.dtype() {
+            DType::F32 => Self::of_type::<f32>(tensor),
+            DType::F16 => Self::of_type::<f16>(tensor),
+            DType::Bf16 => Self::of_type::<bf16>(tensor),
+        }
+    }
+
+    fn of_type<T: PrimitiveTensorElementType + Pod + Debug>(tensor: &'a MappedTensor) -> ort::Result<Self> {
+        if let Ok(values) = bytemuck::try_cast_slice::<u8, T>(tensor.bytes()) {
+            return Ok(Self::View(TensorRef::from_array_view((tensor.shape(), values))?.into_dyn()));
+        }
+        let mut copy = Tensor::<T>::new(&Allocator::default(), tensor.shape().to_vec())?;
+        bytemuck::cast_slice_mut(copy.extract_tensor_mut().1).copy_from_slice(tensor.bytes());
+        tensor.file().release();
+        Ok(Self::Copy(copy.into_dyn()))
+    }
+
+    fn ptr(&self) -> *const ort::sys::OrtValue {
+        match self {
+            Self::View(value) => value.ptr(),
+            Self::Copy(value) => value.ptr(),
+        }
+    }
+}
+
+/// Makes a session of a component's stored graph, with its external tensors taken from `weights`.
+#[allow(unsafe_code)]
+pub fn commit_with_weights(mut builder: SessionBuilder, component: &Component, weights: &TensorMap) -> Result<Session> {
+    let model = component.stored_graph()?;
+    let stored = model.graph.iter().flat_map(|graph| &graph.initializer);
+    // The same tensors under the weights' own names, which the stored graph changes for those that it casts.
+    let originals = component.graph()?.graph.unwrap_or_default().initializer;
+    let mut names = Vec::new();
+    let mut values = Vec::new();
+    for (tensor, original) in stored.zip(&originals).filter(|(tensor, _)| onnx::is_external(tensor)) {
+        let name = &original.name;
+        let weight = weights.get(name).with_context(|| format!("the weights lack the tensor `{name}`"))?;
+        names.push(CString::new(tensor.name.as_str())?);
+        values.push(Initializer::new(weight)?);
+    }
+    let name_pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+    let value_pointers: Vec<_> = values.iter().map(Initializer::ptr).collect();
+    // The `ort` crate's own call takes only owned values, and would keep each for as long as the session lives.
+    //
+    // SAFETY: `builder` is live and ours alone. Both arrays hold `values.len()` pointers, to terminated strings and to
+    // live values. ONNX Runtime only reads the values, and needs them until the session has been made, when it has
+    // its own copies. `values`, and through them the mappings, outlive that, and the builder is not used afterwards.
+    // The status comes straight from the API, and is given away once.
+    unsafe {
+        let add = ort::api().AddExternalInitializers;
+        let status = add(builder.ptr_mut(), name_pointers.as_ptr(), value_pointers.as_ptr(), values.len());
+        ort::Error::result_from_status(status)?;
+    }
+    Ok(builder.commit_from_memory(&model.encode_to_vec())?)
+}
