@@ -5,56 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Response, StatusCode, Uri};
+use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
-pub const MAIN: &str = "main";
-const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// Seconds without a byte after which a request is given up, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
-const DEFAULT_TIMEOUT: u64 = 60;
+use super::environment;
+use super::failure::Failure;
+use crate::bundle::cache;
+
+pub const MAIN_BRANCH: &str = "main";
 const MOST_REDIRECTS: usize = 10;
-/// The waits before the second and the third try of a request whose failure may pass.
+/// The waits before the second and the third try of a request whose failure is transient.
 pub const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
-
-#[derive(Debug)]
-pub enum Failure {
-    /// The hub gives one answer for a model that does not exist and for one that the user may not see.
-    NoSuchModel,
-    Status(u16),
-    /// The reply lacks the hub's headers, as a captive portal's does.
-    NotAHub,
-    /// Nothing arrived for this long.
-    Silent(Duration),
-    Network(String),
-    WrongBytes,
-}
-
-impl Failure {
-    /// Whether the same request may succeed a moment later.
-    pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Status(408 | 429 | 500..) | Self::Network(_))
-    }
-}
-
-impl std::fmt::Display for Failure {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::NoSuchModel => write!(formatter, "there is no such model"),
-            Self::Status(code) => {
-                let reason = StatusCode::from_u16(*code).ok().and_then(|status| status.canonical_reason());
-                write!(formatter, "the hub answered {code} {}", reason.unwrap_or("with an error"))
-            }
-            Self::NotAHub => write!(formatter, "the reply is not a hub's"),
-            Self::Silent(time) => write!(formatter, "nothing has arrived for {} s", time.as_secs()),
-            Self::Network(reason) => write!(formatter, "{reason}"),
-            Self::WrongBytes => write!(formatter, "the bytes that arrived do not have the file's hash"),
-        }
-    }
-}
-
-impl std::error::Error for Failure {}
 
 /// What the hub says about one file.
 pub struct RemoteFile {
@@ -80,25 +43,6 @@ pub struct Client {
     timeout: Duration,
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-/// Whether one of the hub's switches is on in the environment.
-pub fn is_set(name: &str) -> bool {
-    variable(name).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.to_ascii_uppercase().as_str()))
-}
-
-/// `HF_TOKEN`, or else the token that `hf auth login` has saved.
-fn token() -> Option<String> {
-    let saved = || {
-        let path = variable("HF_TOKEN_PATH").map(Into::into).or_else(|| Some(super::store::home()?.join("token")))?;
-        std::fs::read_to_string(path).ok()
-    };
-    let token = variable("HF_TOKEN").or_else(saved)?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
-}
-
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
@@ -108,13 +52,12 @@ fn as_file_name(value: &str) -> String {
     let value = value.trim_start_matches("W/").trim_matches('"');
     let is_plain =
         (1..=128).contains(&value.len()) && value.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-');
-    if is_plain { value.into() } else { crate::bundle::cache::key(&[value.as_bytes()]) }
+    if is_plain { value.into() } else { cache::key(&[value.as_bytes()]) }
 }
 
 impl Client {
     pub fn new(id: &str) -> Self {
-        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok()).filter(|&time| time > 0);
-        let timeout = Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT).min(u32::MAX.into()));
+        let timeout = environment::timeout();
         // The other provider adds post-quantum key exchange, and a C library that takes 40 s to build.
         #[allow(deprecated)]
         let provider = rustls::crypto::ring::default_provider();
@@ -130,12 +73,11 @@ impl Client {
             .timeout_connect(Some(timeout))
             .timeout_per_read(Some(timeout))
             .timeout_per_write(Some(timeout));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into());
         Self {
             agent: config.build().new_agent(),
-            endpoint: endpoint.trim_end_matches('/').into(),
+            endpoint: environment::endpoint(),
             id: id.into(),
-            token: token(),
+            token: environment::token(),
             timeout,
         }
     }
@@ -151,7 +93,7 @@ impl Client {
 
     pub fn failure(&self, error: impl Into<ureq::Error>) -> Failure {
         match error.into() {
-            ureq::Error::Timeout(_) => Failure::Silent(self.timeout),
+            ureq::Error::Timeout(_) => Failure::Timeout(self.timeout),
             ureq::Error::Io(error) => Failure::Network(error.to_string()),
             other => Failure::Network(other.to_string()),
         }
@@ -214,7 +156,7 @@ impl Client {
         let offset = match response.status().as_u16() {
             200 => 0,
             206 if continues => offset,
-            // What was kept is as long as the file, or the server has sent another part.
+            // The partial file is already as long as the whole, or the server has sent another part.
             206 | 416 => return Err(Failure::WrongBytes),
             code => return Err(Failure::Status(code)),
         };

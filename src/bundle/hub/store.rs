@@ -4,31 +4,15 @@
 //! `refs/main` names the commit. `.no_exist/COMMIT/` has an empty file for each that the repository lacks.
 
 use std::fs::{File, TryLockError};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use ring::digest;
 
-use super::POLL_INTERVAL;
-use super::client::MAIN;
-use crate::Progress;
-use crate::bundle::files;
-
-fn path_variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-/// `HF_HOME`. Its default is the same on every system.
-pub(super) fn home() -> Option<PathBuf> {
-    let caches = || path_variable("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
-    path_variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
-}
-
-pub fn cache_folder() -> Result<PathBuf> {
-    let named = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
-    named.or_else(|| Some(home()?.join("hub"))).context("there is no folder for downloads; set HF_HOME or HOME")
-}
+use super::cancellation::POLL_INTERVAL;
+use super::client::MAIN_BRANCH;
+use super::environment::cache_folder;
+use crate::files;
+use crate::progress::Progress;
 
 pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}; check that HF_HOME is writable and has free space", path.display())
@@ -47,19 +31,20 @@ impl Store {
         Ok(Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) })
     }
 
-    fn reference(&self) -> PathBuf {
-        self.folder.join("refs").join(MAIN)
+    fn branch_file(&self) -> PathBuf {
+        self.folder.join("refs").join(MAIN_BRANCH)
     }
 
+    /// The commit that the branch was at when it was last downloaded from.
     pub fn commit(&self) -> Option<String> {
-        Some(std::fs::read_to_string(self.reference()).ok()?.trim().to_owned())
+        Some(std::fs::read_to_string(self.branch_file()).ok()?.trim().to_owned())
     }
 
     fn snapshot(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit).join(file)
     }
 
-    fn absence(&self, commit: &str, file: &str) -> PathBuf {
+    fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
@@ -72,11 +57,11 @@ impl Store {
     }
 
     pub fn is_noted_absent(&self, file: &str) -> bool {
-        self.commit().is_some_and(|commit| self.absence(&commit, file).exists())
+        self.commit().is_some_and(|commit| self.absence_marker(&commit, file).exists())
     }
 
     pub fn note_absent(&self, commit: &str, file: &str) {
-        let path = self.absence(commit, file);
+        let path = self.absence_marker(commit, file);
         // Without the note, the hub is only asked again.
         let _ = std::fs::create_dir_all(files::parent(&path)).and_then(|()| File::create(&path));
     }
@@ -103,9 +88,9 @@ impl Store {
             replace_with_link(&path, file, blob).with_context(|| cannot_write(&path))?;
         }
         if self.commit().as_deref() != Some(commit) {
-            let reference = self.reference();
-            std::fs::create_dir_all(files::parent(&reference)).with_context(|| cannot_write(&reference))?;
-            files::write_whole(&reference, |out| Ok(out.write_all(commit.as_bytes())?))?;
+            let branch_file = self.branch_file();
+            std::fs::create_dir_all(files::parent(&branch_file)).with_context(|| cannot_write(&branch_file))?;
+            files::write_bytes(&branch_file, commit)?;
         }
         Ok(path)
     }
@@ -125,37 +110,4 @@ fn replace_with_link(path: &Path, file: &str, blob: &Path) -> std::io::Result<()
     };
     tempfile::Builder::new().prefix(files::PARTIAL).make_in(files::parent(path), make)?.persist(path)?;
     files::sync_folder(files::parent(path))
-}
-
-/// Whether a file in a snapshot has the hash that its blob is named by. A copy has no such name, and is trusted.
-pub fn is_intact(path: &Path) -> bool {
-    let Ok(blob) = path.read_link() else { return true };
-    has_contents(path, &blob.file_name().unwrap_or_default().to_string_lossy(), None)
-}
-
-/// The hub tags a large file with its SHA-256, and a small one with git's SHA-1 of the blob. Of a mirror's other
-/// tags, only the size can be checked.
-pub fn has_contents(path: &Path, etag: &str, size: Option<u64>) -> bool {
-    let matches = || -> std::io::Result<bool> {
-        let mut file = File::open(path)?;
-        let len = file.metadata()?.len();
-        if size.is_some_and(|size| size != len) {
-            return Ok(false);
-        }
-        let is_hexadecimal = etag.chars().all(|letter| letter.is_ascii_hexdigit());
-        let (algorithm, prefix) = match etag.len() {
-            64 if is_hexadecimal => (&digest::SHA256, String::new()),
-            40 if is_hexadecimal => (&digest::SHA1_FOR_LEGACY_USE_ONLY, format!("blob {len}\0")),
-            _ => return Ok(true),
-        };
-        let mut hash = digest::Context::new(algorithm);
-        hash.update(prefix.as_bytes());
-        let mut buffer = vec![0; 1 << 18];
-        while let count @ 1.. = file.read(&mut buffer)? {
-            hash.update(&buffer[..count]);
-        }
-        let digits: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        Ok(digits.eq_ignore_ascii_case(etag))
-    };
-    matches().unwrap_or(false)
 }

@@ -1,4 +1,4 @@
-//! Brings one file into the cache. It resumes what was cut, and takes its name only with the right hash.
+//! Brings one file into the cache. A broken transfer is resumed, and the file takes its name only with the right hash.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -6,13 +6,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::client::{Client, Failure, RETRY_DELAYS, RemoteFile};
-use super::store::{self, cannot_write};
-use crate::bundle::files;
-use crate::{Interrupted, Progress, Stage};
+use super::client::{Client, RETRY_DELAYS, RemoteFile};
+use super::failure::Failure;
+use super::integrity;
+use super::store::cannot_write;
+use crate::error::Interrupted;
+use crate::files;
+use crate::progress::{Progress, Stage};
 
 /// Files smaller than this arrive too soon for a progress bar.
-const SHOWN_BYTES: u64 = 1 << 20;
+const LEAST_BYTES_WITH_PROGRESS: u64 = 1 << 20;
 
 /// The blob's lock must be held, which also covers its `.incomplete` file.
 pub fn fetch(client: &Client, remote: &RemoteFile, blob: &Path, progress: &Progress) -> Result<()> {
@@ -22,8 +25,12 @@ pub fn fetch(client: &Client, remote: &RemoteFile, blob: &Path, progress: &Progr
     let partial = opened.with_context(|| cannot_write(&path))?;
     let transfer = Transfer { client, remote, path: &path, partial, progress };
     let Err(error) = transfer.complete() else {
-        let kept = transfer.partial.sync_all().and_then(|()| std::fs::rename(&path, blob));
-        return kept.and_then(|()| files::sync_folder(files::parent(blob))).with_context(|| cannot_write(blob));
+        let persist = || {
+            transfer.partial.sync_all()?;
+            std::fs::rename(&path, blob)?;
+            files::sync_folder(files::parent(blob))
+        };
+        return persist().with_context(|| cannot_write(blob));
     };
     // After any other error the bytes are wrong, or they are what filled the disk.
     let can_resume = error.is::<Interrupted>()
@@ -62,9 +69,10 @@ impl Transfer<'_> {
             let Some(failure) = error.downcast_ref::<Failure>() else { return Err(error) };
             if matches!(failure, Failure::WrongBytes) {
                 // What an earlier run left may be at fault, as after a power cut.
-                if !std::mem::take(&mut has_older_bytes) {
+                if !has_older_bytes {
                     return Err(error);
                 }
+                has_older_bytes = false;
                 self.truncate(0)?;
                 furthest = 0;
             } else if self.len() > furthest {
@@ -84,7 +92,7 @@ impl Transfer<'_> {
         if self.remote.size.is_none_or(|size| self.len() < size) {
             self.receive()?;
         }
-        let is_right = store::has_contents(self.path, &self.remote.etag, self.remote.size);
+        let is_right = integrity::matches_etag(self.path, &self.remote.etag, self.remote.size);
         if is_right { Ok(()) } else { Err(Failure::WrongBytes.into()) }
     }
 
@@ -99,7 +107,9 @@ impl Transfer<'_> {
             done += count as u64;
             match self.remote.size {
                 Some(size) if done > size => return Err(Failure::WrongBytes.into()),
-                Some(size @ SHOWN_BYTES..) => self.progress.advance(Stage::Download, done as usize, size as usize),
+                Some(size @ LEAST_BYTES_WITH_PROGRESS..) => {
+                    self.progress.advance(Stage::Download, done as usize, size as usize)
+                }
                 _ => {}
             }
             self.progress.check()?;
