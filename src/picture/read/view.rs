@@ -4,22 +4,35 @@ use image::imageops::thumbnail;
 use image::metadata::Orientation;
 use image::{DynamicImage, GenericImageView, ImageBuffer};
 
-/// A rectangle of the upright picture. Pairs are across, and then down.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Size {
+    pub width: u32,
+    pub height: u32,
+}
+
+impl Size {
+    pub fn map(self, change: impl Fn(u32) -> u32) -> Self {
+        Self { width: change(self.width), height: change(self.height) }
+    }
+}
+
+/// A rectangle of the upright picture.
 #[derive(Clone, Copy)]
 pub struct Crop {
-    pub corner: [u32; 2],
-    pub size: [u32; 2],
+    pub left: u32,
+    pub top: u32,
+    pub size: Size,
 }
 
 /// How the axes of the stored pixels follow from the upright picture's.
 #[derive(Clone, Copy)]
-struct Turn {
+struct AxisMapping {
     transposes: bool,
     reverses_columns: bool,
     reverses_rows: bool,
 }
 
-impl From<Orientation> for Turn {
+impl From<Orientation> for AxisMapping {
     fn from(orientation: Orientation) -> Self {
         use Orientation::*;
         Self {
@@ -30,14 +43,18 @@ impl From<Orientation> for Turn {
     }
 }
 
-pub fn upright_size(stored: &DynamicImage, orientation: Orientation) -> [u32; 2] {
+pub fn upright_size(stored: &DynamicImage, orientation: Orientation) -> Size {
     let (width, height) = stored.dimensions();
-    if Turn::from(orientation).transposes { [height, width] } else { [width, height] }
+    if AxisMapping::from(orientation).transposes {
+        Size { width: height, height: width }
+    } else {
+        Size { width, height }
+    }
 }
 
 struct View<'a, Stored> {
     stored: &'a Stored,
-    turn: Turn,
+    axes: AxisMapping,
     crop: Crop,
 }
 
@@ -45,27 +62,28 @@ impl<Stored: GenericImageView> GenericImageView for View<'_, Stored> {
     type Pixel = Stored::Pixel;
 
     fn dimensions(&self) -> (u32, u32) {
-        self.crop.size.into()
+        (self.crop.size.width, self.crop.size.height)
     }
 
     #[inline]
     fn get_pixel(&self, x: u32, y: u32) -> Self::Pixel {
-        let upright = [self.crop.corner[0] + x, self.crop.corner[1] + y];
-        let [column, row] = if self.turn.transposes { [upright[1], upright[0]] } else { upright };
+        let x = self.crop.left + x;
+        let y = self.crop.top + y;
+        let (column, row) = if self.axes.transposes { (y, x) } else { (x, y) };
         self.stored.get_pixel(
-            if self.turn.reverses_columns { self.stored.width() - 1 - column } else { column },
-            if self.turn.reverses_rows { self.stored.height() - 1 - row } else { row },
+            if self.axes.reverses_columns { self.stored.width() - 1 - column } else { column },
+            if self.axes.reverses_rows { self.stored.height() - 1 - row } else { row },
         )
     }
 }
 
 /// The crop's pixels, averaged down to `reduced` if that is given.
-pub fn extract(stored: &DynamicImage, orientation: Orientation, crop: Crop, reduced: Option<[u32; 2]>) -> DynamicImage {
+pub fn extract(stored: &DynamicImage, orientation: Orientation, crop: Crop, reduced: Option<Size>) -> DynamicImage {
     macro_rules! extract_from {
         ($stored:expr) => {{
-            let view = View { stored: $stored, turn: orientation.into(), crop };
+            let view = View { stored: $stored, axes: orientation.into(), crop };
             match reduced {
-                Some([width, height]) => thumbnail(&view, width, height).into(),
+                Some(Size { width, height }) => thumbnail(&view, width, height).into(),
                 None => ImageBuffer::from_fn(view.width(), view.height(), |x, y| view.get_pixel(x, y)).into(),
             }
         }};
@@ -95,11 +113,18 @@ mod tests {
             for orientation in (1..=8).filter_map(Orientation::from_exif) {
                 let mut upright: DynamicImage = stored.clone();
                 upright.apply_orientation(orientation);
-                assert_eq!(upright_size(&stored, orientation), [upright.width(), upright.height()]);
+                assert_eq!(
+                    upright_size(&stored, orientation),
+                    Size { width: upright.width(), height: upright.height() }
+                );
                 let copy = upright.crop_imm(2, 3, 13, 11);
-                let view = |reduced| extract(&stored, orientation, Crop { corner: [2, 3], size: [13, 11] }, reduced);
+                let crop = Crop { left: 2, top: 3, size: Size { width: 13, height: 11 } };
+                let view = |reduced| extract(&stored, orientation, crop, reduced);
                 assert_eq!(view(None).into_rgba32f(), copy.to_rgba32f(), "{orientation:?}");
-                assert_eq!(view(Some([4, 3])).into_rgba32f(), copy.thumbnail_exact(4, 3).into_rgba32f());
+                assert_eq!(
+                    view(Some(Size { width: 4, height: 3 })).into_rgba32f(),
+                    copy.thumbnail_exact(4, 3).into_rgba32f()
+                );
             }
         }
     }

@@ -17,20 +17,21 @@ pub fn profile(path: &Path) -> Result<Option<Vec<u8>>> {
     let reader = png::Decoder::new(BufReader::new(File::open(path)?)).read_info()?;
     let info = reader.info();
     let profile = if let Some(codes) = info.coding_independent_code_points {
-        from_codes(codes).context("its cICP chunk names an unknown or a high-range colour space; save it in sRGB")?
+        from_code_points(codes)
+            .context("its cICP chunk names an unknown or a high-range colour space; save it in sRGB")?
     } else if info.icc_profile.is_none()
         && info.srgb.is_none()
         && (info.gama_chunk.is_some() || info.chrm_chunk.is_some())
     {
-        from_measures(info.gama_chunk, info.chrm_chunk)
+        from_gamma_and_primaries(info.gama_chunk, info.chrm_chunk)
     } else {
         return Ok(None);
     };
     Ok(Some(profile.encode()?))
 }
 
-fn from_codes(codes: CodingIndependentCodePoints) -> Option<ColorProfile> {
-    // In H.273's numbers. They have no one rendering in sRGB.
+fn from_code_points(codes: CodingIndependentCodePoints) -> Option<ColorProfile> {
+    // H.273's codes for the high-range transfer functions, which have no single rendering in sRGB.
     const PQ_AND_HLG: [u8; 2] = [16, 18];
     if PQ_AND_HLG.contains(&codes.transfer_function) || !codes.is_video_full_range_image {
         return None;
@@ -44,7 +45,7 @@ fn from_codes(codes: CodingIndependentCodePoints) -> Option<ColorProfile> {
     profile.red_trc.is_some().then_some(profile)
 }
 
-fn from_measures(gamma: Option<ScaledFloat>, chromaticities: Option<SourceChromaticities>) -> ColorProfile {
+fn from_gamma_and_primaries(gamma: Option<ScaledFloat>, chromaticities: Option<SourceChromaticities>) -> ColorProfile {
     let mut profile = ColorProfile::new_srgb();
     profile.cicp = None;
     if let Some(SourceChromaticities { white, red, green, blue }) = chromaticities {

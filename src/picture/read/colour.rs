@@ -2,16 +2,16 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use image::Rgba32FImage;
 use moxcms::{CmsError, ColorProfile, DataColorSpace, Layout, TransformF32Executor, TransformOptions};
 
 use super::decode::Decoded;
 
-/// A folder's pictures mostly share one profile, whose tables take longer to make than a small picture to read.
-static LATEST: Mutex<Option<Remembered>> = Mutex::new(None);
+/// A folder's pictures mostly share one profile, and making its tables takes longer than reading a small picture.
+static LAST_USED: Mutex<Option<CachedTransform>> = Mutex::new(None);
 
-struct Remembered {
+struct CachedTransform {
     profile: Vec<u8>,
     to_srgb: Option<ToSrgb>,
 }
@@ -27,25 +27,30 @@ impl ToSrgb {
     /// `None` if the picture is in sRGB already.
     pub fn for_picture(picture: &Decoded) -> Result<Option<Self>> {
         let Some(profile) = &picture.profile else { return Ok(None) };
-        let mut latest = LATEST.lock().unwrap_or_else(PoisonError::into_inner);
-        if latest.as_ref().is_none_or(|latest| latest.profile != *profile) {
-            let to_srgb = Self::new(profile)
-                .map_err(|error| anyhow!("its colour profile cannot be used ({error}); save it in sRGB"))?;
-            *latest = Some(Remembered { profile: profile.clone(), to_srgb });
-        }
-        let to_srgb = latest.as_ref().and_then(|latest| latest.to_srgb.clone());
+        let to_srgb = Self::cached(profile)
+            .map_err(|error| anyhow!("its colour profile cannot be used ({error}); save it in sRGB"))?;
         let space = to_srgb.as_ref().map(|to_srgb| to_srgb.space);
-        anyhow::ensure!(
+        ensure!(
             !picture.is_cmyk || space == Some(DataColorSpace::Cmyk),
             "it is in CMYK, but its colour profile is not; save it in sRGB"
         );
-        // Editors leave the old profile in a picture that they convert, and viewers then pass over it.
+        // Editors leave the old profile in a picture that they convert, and viewers then ignore it.
         let applies = match space {
             Some(DataColorSpace::Cmyk) => picture.is_cmyk,
             Some(DataColorSpace::Gray) => !picture.pixels.color().has_color(),
             _ => true,
         };
         Ok(to_srgb.filter(|_| applies))
+    }
+
+    fn cached(profile: &[u8]) -> Result<Option<Self>, CmsError> {
+        let mut last_used = LAST_USED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(cached) = last_used.as_ref().filter(|cached| cached.profile == profile) {
+            return Ok(cached.to_srgb.clone());
+        }
+        let to_srgb = Self::new(profile)?;
+        *last_used = Some(CachedTransform { profile: profile.into(), to_srgb: to_srgb.clone() });
+        Ok(to_srgb)
     }
 
     fn new(profile: &[u8]) -> Result<Option<Self>, CmsError> {
@@ -72,7 +77,8 @@ impl ToSrgb {
         const TOLERANCE: f32 = 2.0 / 255.0;
         let is_grey = self.space == DataColorSpace::Gray;
         let probes = Rgba32FImage::from_fn(LEVELS.len() as u32, LEVELS.len() as u32, |x, y| {
-            let [first, second] = [x, y].map(|index| LEVELS[index as usize]);
+            let first = LEVELS[x as usize];
+            let second = LEVELS[y as usize];
             // Beside a bright channel, a dark one would show the rounding of the primaries.
             let others = if is_grey { first } else { (first + second) / 2.0 };
             image::Rgba([first.max(others / 2.0), others, others, 1.0])
@@ -84,6 +90,7 @@ impl ToSrgb {
         Ok(is_near && self.space != DataColorSpace::Cmyk)
     }
 
+    /// Converts the pixels in place.
     pub fn apply(&self, pixels: &mut Rgba32FImage) -> Result<(), CmsError> {
         let width = pixels.width() as usize;
         let mut stored = Vec::new();
@@ -93,7 +100,11 @@ impl ToSrgb {
             for pixel in row.iter_mut() {
                 match self.space {
                     DataColorSpace::Gray => stored.push(pixel[0]),
-                    DataColorSpace::Cmyk => stored.extend(std::mem::replace(pixel, [1.0; 4]).map(|paper| 1.0 - paper)),
+                    DataColorSpace::Cmyk => {
+                        // The file stores 1 for no ink. Its fourth channel is black, and becomes an opaque alpha.
+                        stored.extend(pixel.map(|value| 1.0 - value));
+                        pixel[3] = 1.0;
+                    }
                     _ => stored.extend(&pixel[..3]),
                 }
             }

@@ -1,0 +1,12 @@
+//! Pictures as people have saved them, read as a model's images.
+
+mod colour;
+mod decode;
+mod folder;
+mod photo;
+mod png_colours;
+mod view;
+
+pub use decode::Decoding;
+pub use folder::{ImageFolder, ReadOptions};
+pub use photo::Photo;
