@@ -50,9 +50,9 @@ impl EngineFolder {
         let in_cache = cache::folder().and_then(|folder| Self::within(&folder.join(PACKED), name));
         in_cache.with_context(|| {
             message!(
-                "there is nowhere to keep a TensorRT engine; `",
+                "there is nowhere to keep a TensorRT engine; ",
                 Field::ExportPackTensorrt,
-                "` stores one in the bundle"
+                " stores one in the bundle"
             )
         })
     }
