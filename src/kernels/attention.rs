@@ -25,11 +25,21 @@ pub struct Attention {
 }
 
 /// One value for each of attention's three inputs.
-#[derive(Clone, Copy)]
-pub(super) struct Qkv<T> {
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Qkv<T> {
     pub query: T,
     pub key: T,
     pub value: T,
+}
+
+impl<T> Qkv<T> {
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Qkv<U> {
+        Qkv { query: convert(self.query), key: convert(self.key), value: convert(self.value) }
+    }
+
+    pub fn into_array(self) -> [T; 3] {
+        [self.query, self.key, self.value]
+    }
 }
 
 impl Attention {
@@ -51,15 +61,7 @@ impl Attention {
     }
 
     /// Queries whose scores the engine's encoding cannot hold well enough are left for a second pass in `f32`.
-    pub fn run(
-        &self,
-        engine: Engine,
-        pool: &mut Pool,
-        [query, key, value]: [&[f32]; 3],
-        out: &mut [f32],
-        scratch: &mut [f32],
-    ) {
-        let inputs = Qkv { query, key, value };
+    pub fn run(&self, engine: Engine, pool: &mut Pool, inputs: Qkv<&[f32]>, out: &mut [f32], scratch: &mut [f32]) {
         let too_sharp = self.run_panels(engine, pool, None, inputs, out, scratch);
         if too_sharp.is_empty() {
             return;

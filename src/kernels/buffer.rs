@@ -41,16 +41,16 @@ impl AlignedBuffer {
     }
 
     /// A buffer backed by `file`, which must be empty and have no name, so that nothing else maps or resizes it.
-    pub fn in_file(file: &File, len: usize) -> std::io::Result<Self> {
-        // A file that already backs a buffer is not empty, and mapping it again would alias that buffer.
+    pub fn in_file(file: File, len: usize) -> std::io::Result<Self> {
+        // A handle can be cloned. But a file that already backs a buffer is not empty, so it cannot be aliased.
         if file.metadata()?.len() > 0 {
             return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, "a buffer's file must be empty"));
         }
         // The blocks are reserved now, because a write to a mapping on a full disk would kill the process.
         #[cfg(target_os = "linux")]
-        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, 4 * padded(len) as u64)?;
+        rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, 4 * padded(len) as u64)?;
         file.set_len(4 * padded(len) as u64)?;
-        Ok(Self { pages: Arc::new(MmapRaw::map_raw(file)?), is_in_file: true })
+        Ok(Self { pages: Arc::new(MmapRaw::map_raw(&file)?), is_in_file: true })
     }
 
     /// For a buffer in a file, a function that drops its pages from this process's memory. It may run at any time.

@@ -59,7 +59,7 @@ impl InstructionSet {
         }
     }
 
-    pub(crate) fn has_byte_products(self) -> bool {
+    pub(crate) fn has_int8(self) -> bool {
         matches!(self, Self::Avx2Vnni | Self::Avx512Vnni | Self::NeonFp16)
     }
 

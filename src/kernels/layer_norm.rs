@@ -4,7 +4,7 @@
 use super::buffer::{CACHE_LINE, padded};
 use super::dispatch::dispatch_vector;
 use super::engine::Engine;
-use super::gradient::Target;
+use super::gradient::GradientTarget;
 use super::pointer::SharedMut;
 use super::pool::Pool;
 use super::simd::Vector;
@@ -12,13 +12,33 @@ use super::split::part_range;
 
 const TOKENS_PER_TASK: usize = 32;
 
-/// Writes the normalised `values` to `target`. Given the `gradient` of those, it writes the gradient of `values`.
-pub fn layer_norm(
-    (engine, pool): (Engine, &mut Pool),
-    (values, channels): (&[f32], usize),
+/// Writes the normalised `values` to `out`.
+pub fn layer_norm(engine: Engine, pool: &mut Pool, values: &[f32], channels: usize, epsilon: f32, out: &mut [f32]) {
+    run_pass(engine, pool, values, channels, epsilon, None, GradientTarget { values: out, accumulate: false });
+}
+
+/// Takes the `gradient` of the normalised `values` to that of the values themselves.
+pub fn layer_norm_gradient(
+    engine: Engine,
+    pool: &mut Pool,
+    values: &[f32],
+    channels: usize,
+    epsilon: f32,
+    gradient: &[f32],
+    target: GradientTarget,
+) {
+    run_pass(engine, pool, values, channels, epsilon, Some(gradient), target);
+}
+
+/// Both passes start from the same statistics. It is the backward one if there is a `gradient`.
+fn run_pass(
+    engine: Engine,
+    pool: &mut Pool,
+    values: &[f32],
+    channels: usize,
     epsilon: f32,
     gradient: Option<&[f32]>,
-    target: Target,
+    target: GradientTarget,
 ) {
     assert_eq!(target.values.len(), values.len());
     assert!(gradient.is_none_or(|gradient| gradient.len() == values.len()));

@@ -7,7 +7,7 @@ use super::dispatch::dispatch_vector;
 use super::engine::Engine;
 use super::pointer::SharedMut;
 use super::pool::Pool;
-use super::prologue::Source;
+use super::prologue::InputMap;
 use super::simd::Vector;
 use super::split::part_range;
 
@@ -15,7 +15,7 @@ use super::split::part_range;
 /// squared deviations from the mean.
 pub const MOMENT_ROWS: usize = 3;
 
-/// The pixels in each block of [`measure`].
+/// The pixels in each block of [`compute_moments`].
 const BLOCK_PIXELS: usize = 256;
 
 /// Running statistics of a vector of channels.
@@ -61,16 +61,16 @@ impl<V: Vector> Moments<V> {
     }
 }
 
-/// The length of the statistics that [`measure`] writes.
-pub fn measured_len(pixels: usize, channels: usize) -> usize {
+/// The length of the statistics that [`compute_moments`] writes.
+pub fn moments_len(pixels: usize, channels: usize) -> usize {
     pixels.div_ceil(BLOCK_PIXELS) * MOMENT_ROWS * padded(channels)
 }
 
 /// Gathers the statistics of a feature map that no convolution's epilogue has gathered them for.
-pub fn measure(engine: Engine, pool: &mut Pool, values: &[f32], channels: usize, moments: &mut [f32]) {
+pub fn compute_moments(engine: Engine, pool: &mut Pool, values: &[f32], channels: usize, moments: &mut [f32]) {
     let stride = padded(channels);
     let pixels = values.len() / stride;
-    assert_eq!(moments.len(), measured_len(pixels, channels));
+    assert_eq!(moments.len(), moments_len(pixels, channels));
     let moments = SharedMut::new(moments);
     // SAFETY: the CPU supports `V`, and the loads stay within the whole pixels of `values`. `moments` is asserted to
     // have a block for each task, and a task writes only its own.
@@ -88,7 +88,7 @@ pub fn measure(engine: Engine, pool: &mut Pool, values: &[f32], channels: usize,
 }
 
 /// Sets `scale` and `shift` so that they give each group of the concatenated sources zero mean and unit variance.
-pub fn group_norm_affine(sources: &[Source], groups: usize, epsilon: f32, scale: &mut [f32], shift: &mut [f32]) {
+pub fn group_norm_affine(sources: &[InputMap], groups: usize, epsilon: f32, scale: &mut [f32], shift: &mut [f32]) {
     let group_size = sources.iter().map(|source| source.channels).sum::<usize>() / groups;
     for group in 0..groups {
         let mut sums = GroupSums::default();
@@ -135,7 +135,7 @@ impl GroupSums {
 
 /// The part of a group that lies in one source. A group may straddle two sources.
 pub(super) struct GroupSpan<'a> {
-    source: &'a Source<'a>,
+    source: &'a InputMap<'a>,
     /// The channels within the source.
     channels: Range<usize>,
     /// Where the source starts among the input's padded channels.
@@ -150,7 +150,7 @@ impl GroupSpan<'_> {
 }
 
 pub(super) fn group_spans<'a>(
-    sources: &'a [Source<'a>],
+    sources: &'a [InputMap<'a>],
     group: usize,
     group_size: usize,
 ) -> impl Iterator<Item = GroupSpan<'a>> {

@@ -15,17 +15,17 @@ const VALUES_PER_TASK: usize = 1 << 13;
 
 /// Where an operand's channels lie in its feature map.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Part {
-    pub first: usize,
+pub struct ChannelSlice {
+    pub start: usize,
     /// The channels of the whole map.
-    pub of: usize,
+    pub map_channels: usize,
 }
 
-impl Part {
+impl ChannelSlice {
     /// The index of its first channel at this pixel.
     #[inline(always)]
-    fn start(self, pixel: usize) -> usize {
-        pixel * padded(self.of) + self.first
+    fn index_at(self, pixel: usize) -> usize {
+        pixel * padded(self.map_channels) + self.start
     }
 }
 
@@ -35,7 +35,7 @@ pub struct Pointwise {
     pub channels: usize,
     pub activation: Activation,
     /// One operand or two.
-    pub parts: Vec<Part>,
+    pub parts: Vec<ChannelSlice>,
     /// Whether the second operand is multiplied, and not added.
     pub multiplies: bool,
 }
@@ -52,16 +52,18 @@ enum Pass<'a> {
 
 impl Pointwise {
     /// `maps` has the feature map of each operand.
-    pub fn run(&self, (engine, pool): (Engine, &mut Pool), maps: &[&[f32]], out: &mut [f32]) {
+    pub fn run(&self, engine: Engine, pool: &mut Pool, maps: &[&[f32]], out: &mut [f32]) {
         self.run_pass(engine, pool, maps, Pass::Forward, out);
     }
 
     /// Adds the gradient of operand number `part` to `target`, which is the gradient of that operand's whole map.
     pub fn add_gradient(
         &self,
-        (engine, pool): (Engine, &mut Pool),
+        engine: Engine,
+        pool: &mut Pool,
         maps: &[&[f32]],
-        (part, gradient): (usize, &[f32]),
+        part: usize,
+        gradient: &[f32],
         target: &mut [f32],
     ) {
         self.run_pass(engine, pool, maps, Pass::Backward { part, gradient }, target);
@@ -69,11 +71,11 @@ impl Pointwise {
 
     fn run_pass(&self, engine: Engine, pool: &mut Pool, maps: &[&[f32]], pass: Pass, out: &mut [f32]) {
         let stride = padded(self.channels);
-        let pixels = maps[0].len() / padded(self.parts[0].of);
+        let pixels = maps[0].len() / padded(self.parts[0].map_channels);
         assert_eq!(maps.len(), self.parts.len());
         for (part, map) in self.parts.iter().zip(maps) {
-            assert!(part.first <= part.of && self.channels <= part.of - part.first);
-            assert_eq!(map.len(), map_len([1, pixels], part.of));
+            assert!(part.start <= part.map_channels && self.channels <= part.map_channels - part.start);
+            assert_eq!(map.len(), map_len([1, pixels], part.map_channels));
         }
         match pass {
             Pass::Forward => assert_eq!(out.len(), pixels * stride),
@@ -103,8 +105,8 @@ impl Pointwise {
         let channels = self.channels;
         let output_start = pixel * padded(channels);
         let last = self.parts.len() - 1;
-        let first_operand = maps[0].as_ptr().add(self.parts[0].start(pixel));
-        let second_operand = maps[last].as_ptr().add(self.parts[last].start(pixel));
+        let first_operand = maps[0].as_ptr().add(self.parts[0].index_at(pixel));
+        let second_operand = maps[last].as_ptr().add(self.parts[last].index_at(pixel));
         for at in (0..channels).step_by(V::LANES) {
             let lanes = channels - at;
             let Activated { value, derivative } =
@@ -123,7 +125,7 @@ impl Pointwise {
                         (_, false) => V::splat(1.0),
                     };
                     let result = V::load(gradient.as_ptr().add(output_start + at)) * partial_derivative;
-                    result.store_or_add(out.at(self.parts[part].start(pixel) + at), lanes, true);
+                    result.store_or_add(out.at(self.parts[part].index_at(pixel) + at), lanes, true);
                 }
             }
         }

@@ -5,10 +5,10 @@ use super::simd::{Accuracy, Vector};
 
 /// One of the feature maps that are concatenated along their channels.
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
+pub struct InputMap<'a> {
     pub values: &'a [f32],
     pub channels: usize,
-    /// Statistics as [`measure`](super::measure) lays them out; empty unless a norm reads them.
+    /// Statistics as [`compute_moments`](super::compute_moments) lays them out; empty unless a norm reads them.
     pub moments: &'a [f32],
 }
 
@@ -17,7 +17,7 @@ pub struct Source<'a> {
 /// Its channels are the sources' padded channels, one source after another.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
-    pub sources: &'a [Source<'a>],
+    pub sources: &'a [InputMap<'a>],
     /// Height and width, after upsampling.
     pub size: [usize; 2],
     /// Whether each source pixel stands for a square of four.
@@ -127,7 +127,7 @@ impl Input<'_> {
     /// The CPU supports `V`, and [`Self::check`] has passed. `at` and `channel` are multiples of `V::LANES`, below the
     /// padded channels of the source and of the input.
     #[inline(always)]
-    unsafe fn source_reader<V: Vector>(&self, source: &Source, at: usize, channel: usize) -> ChannelReader<V> {
+    unsafe fn source_reader<V: Vector>(&self, source: &InputMap, at: usize, channel: usize) -> ChannelReader<V> {
         ChannelReader {
             // A map with no pixels has no channels to point to.
             start: source.values.as_ptr().wrapping_add(at),

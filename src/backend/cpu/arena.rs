@@ -5,9 +5,9 @@ use std::ops::{Range, RangeInclusive};
 use anyhow::{Context, Result};
 use tract_onnx::prelude::TVec;
 
-use super::program::{Op, Program};
 use crate::bundle::cache;
-use crate::kernels::{AlignedBuffer, Engine, measured_len, padded};
+use crate::error::{Field, Message, message};
+use crate::kernels::{AlignedBuffer, padded};
 
 /// Where a map lies: for each image its values, and then its statistics if a norm reads them.
 #[derive(Clone, Copy, Default)]
@@ -30,106 +30,106 @@ impl Place {
     }
 }
 
-/// The size of each map, not yet placed.
-pub fn sizes(program: &Program, engine: Engine) -> Vec<Place> {
-    let mut is_normed = vec![false; program.maps.len()];
-    let normed = program.steps.iter().filter_map(|step| step.op.reading()).filter(|reading| reading.norm.is_some());
-    normed.flat_map(|reading| &reading.sources).for_each(|&map| is_normed[map] = true);
-    let mut places = vec![Place::default(); program.maps.len()];
-    for step in &program.steps {
-        let map = &program.maps[step.output];
-        let moments_len = match &step.op {
-            _ if !is_normed[step.output] => 0,
-            Op::Conv(op) => op.conv.moments_len(engine),
-            _ => measured_len(map.order.pixels(), map.order.channels()),
-        };
-        places[step.output] =
-            Place { start: 0, values_len: map.stored_len(), moments_len, channels: map.order.channels() };
-    }
-    places
-}
-
-/// Floats that are needed from one moment to another.
-#[derive(Clone)]
-pub struct Need {
+/// Floats that are needed from one step to another.
+pub struct LiveRange {
     pub len: usize,
-    pub during: RangeInclusive<usize>,
+    pub steps: RangeInclusive<usize>,
 }
 
-/// Where each need starts, and the arena's length. The largest go first, each to the lowest place
-/// that is free for as long as it lasts.
-pub fn plan(needs: &[Need]) -> (Vec<usize>, usize) {
-    let mut order: Vec<usize> = (0..needs.len()).collect();
-    order.sort_by_key(|&need| std::cmp::Reverse(needs[need].len));
-    let (mut starts, mut placed, mut len) = (vec![0; needs.len()], Vec::<usize>::new(), 0);
-    for index in order {
-        let (need, mut start) = (&needs[index], 0);
-        let overlaps = |&&other: &&usize| {
-            needs[other].during.start() <= need.during.end() && need.during.start() <= needs[other].during.end()
-        };
-        for &other in placed.iter().filter(overlaps) {
-            if starts[other] >= start + need.len {
+impl LiveRange {
+    fn overlaps(&self, other: &Self) -> bool {
+        other.steps.start() <= self.steps.end() && self.steps.start() <= other.steps.end()
+    }
+}
+
+pub struct Plan {
+    /// Where the floats of each live range start.
+    pub starts: Vec<usize>,
+    /// The arena's length.
+    pub len: usize,
+}
+
+/// The largest go first, each to the lowest place that is free for as long as it lives.
+pub fn plan(ranges: &[LiveRange]) -> Plan {
+    let mut largest_first: Vec<usize> = (0..ranges.len()).collect();
+    largest_first.sort_by_key(|&index| std::cmp::Reverse(ranges[index].len));
+    let mut starts = vec![0; ranges.len()];
+    let mut len = 0;
+    // Those that have a start, in the order of their starts.
+    let mut placed: Vec<usize> = Vec::new();
+    for index in largest_first {
+        let range = &ranges[index];
+        let mut start = 0;
+        for &other in placed.iter().filter(|&&other| range.overlaps(&ranges[other])) {
+            if starts[other] >= start + range.len {
                 break;
             }
-            start = start.max(starts[other] + padded(needs[other].len));
+            start = start.max(starts[other] + padded(ranges[other].len));
         }
         starts[index] = start;
         placed.insert(placed.partition_point(|&other| starts[other] < start), index);
-        len = len.max(start + need.len);
+        len = len.max(start + range.len);
     }
-    (starts, len)
+    Plan { starts, len }
+}
+
+fn no_room(len: usize) -> String {
+    format!("there is no room for {} MB of feature maps", len / 250_000)
+}
+
+fn lower_the_size() -> Message {
+    message!("lower ", Field::Width, " and ", Field::Height)
 }
 
 pub fn allocate(len: usize) -> Result<AlignedBuffer> {
-    AlignedBuffer::new(len).with_context(|| {
-        format!("there is no room for {} MB of feature maps; lower --width and --height", len / 250_000)
-    })
+    AlignedBuffer::new(len).with_context(|| message!(no_room(len), "; ", lower_the_size()))
 }
 
-/// An arena in a nameless file in the cache. Norms read whole maps, so no tiling would give the same
-/// image; this does, and the system writes it to the disk only as memory runs short.
-pub fn spill(len: usize) -> Result<AlignedBuffer> {
+/// An arena in a nameless file in the cache, which the system writes to the disk only as memory runs short. A decoder's
+/// norms read whole maps, so tiles would give another image or seams. This gives the same bits.
+pub fn allocate_in_file(len: usize) -> Result<AlignedBuffer> {
     let mapped = || -> Result<AlignedBuffer> {
         let folder = cache::folder()?;
         std::fs::create_dir_all(&folder)?;
-        Ok(AlignedBuffer::in_file(&tempfile::tempfile_in(folder)?, len)?)
+        Ok(AlignedBuffer::in_file(tempfile::tempfile_in(folder)?, len)?)
     };
-    mapped().with_context(|| {
-        format!(
-            "there is no room for {} MB of feature maps in the cache; free some, or lower --width and --height",
-            len / 250_000
-        )
-    })
+    mapped().with_context(|| message!(no_room(len), " in the cache; free some, or ", lower_the_size()))
 }
 
-/// The arena without the places that are being written.
+/// The arena without the ranges that are being written.
 #[derive(Clone, Copy)]
-pub struct Others<'a>(pub &'a [Piece<'a>]);
+pub struct Readable<'a>(pub &'a [Piece<'a>]);
 
-/// A run of the arena, and where it starts.
-type Piece<'a> = (usize, &'a [f32]);
+/// A run of the arena that may be read.
+pub struct Piece<'a> {
+    start: usize,
+    values: &'a [f32],
+}
 
-impl<'a> Others<'a> {
+impl<'a> Readable<'a> {
     pub fn get(self, range: Range<usize>) -> &'a [f32] {
-        let (start, piece) = self.0[self.0.partition_point(|(start, _)| *start <= range.start) - 1];
-        &piece[range.start - start..range.end - start]
+        let piece = &self.0[self.0.partition_point(|piece| piece.start <= range.start) - 1];
+        &piece.values[range.start - piece.start..range.end - piece.start]
     }
 }
 
-/// The `ranges`, which do not overlap, and the pieces of [`Others`].
+/// The `ranges` for writing, which must not overlap, and the rest of the arena for a [`Readable`].
 pub fn split<'a>(arena: &'a mut [f32], ranges: &[Range<usize>]) -> (TVec<&'a mut [f32]>, TVec<Piece<'a>>) {
-    let mut order: TVec<usize> = (0..ranges.len()).collect();
-    order.sort_by_key(|&index| ranges[index].start);
-    let mut written: TVec<&mut [f32]> = ranges.iter().map(|_| Default::default()).collect();
-    let (mut others, mut rest, mut start) = (TVec::new(), arena, 0);
-    for index in order {
-        let (before, from) = rest.split_at_mut(ranges[index].start - start);
-        others.push((start, &*before));
-        (written[index], rest) = from.split_at_mut(ranges[index].len());
-        start = ranges[index].end;
+    let mut by_start: TVec<usize> = (0..ranges.len()).collect();
+    by_start.sort_by_key(|&index| ranges[index].start);
+    let mut writable: TVec<&mut [f32]> = ranges.iter().map(|_| Default::default()).collect();
+    let mut pieces = TVec::new();
+    let mut rest = arena;
+    let mut start = 0;
+    for index in by_start {
+        let range = &ranges[index];
+        let (before, from_range) = rest.split_at_mut(range.start - start);
+        pieces.push(Piece { start, values: before });
+        (writable[index], rest) = from_range.split_at_mut(range.len());
+        start = range.end;
     }
-    others.push((start, rest));
-    (written, others)
+    pieces.push(Piece { start, values: rest });
+    (writable, pieces)
 }
 
 #[cfg(test)]
@@ -143,12 +143,12 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn needs_that_overlap_in_time_do_not_in_memory(drawn in prop::collection::vec((1usize..200, 0usize..20, 0usize..6), 1..40)) {
-            let needs: Vec<_> = drawn.iter().map(|&(len, first, lasts)| Need { len, during: first..=first + lasts }).collect();
-            let (starts, len) = plan(&needs);
+        fn live_ranges_that_overlap_in_time_do_not_in_memory(drawn in prop::collection::vec((1usize..200, 0usize..20, 0usize..6), 1..40)) {
+            let lives: Vec<_> = drawn.iter().map(|&(len, first, lasts)| LiveRange { len, steps: first..=first + lasts }).collect();
+            let Plan { starts, len } = plan(&lives);
             for moment in 0..26 {
-                let live = needs.iter().zip(&starts).filter(|(need, _)| need.during.contains(&moment));
-                let mut ranges: Vec<_> = live.map(|(need, &start)| start..start + need.len).collect();
+                let live = lives.iter().zip(&starts).filter(|(life, _)| life.steps.contains(&moment));
+                let mut ranges: Vec<_> = live.map(|(life, &start)| start..start + life.len).collect();
                 ranges.sort_by_key(|range| range.start);
                 prop_assert!(ranges.is_sorted_by(|a, b| a.end <= b.start) && ranges.iter().all(|range| range.end <= len));
             }

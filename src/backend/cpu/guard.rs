@@ -1,6 +1,9 @@
+//! Turns panics into errors that say whose fault they are, and bounds what tract allocates.
+//!
 //! tract trusts its graphs: it panics on some malformed ones, and computes a constant of any size.
 
 use std::cell::Cell;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -18,8 +21,20 @@ thread_local! {
     static IS_IN_TRACT: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Turns a panic into an error, and keeps it from the panic hook, which would print it.
-pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// The root of the error for a panic in our own code.
+#[derive(Debug)]
+pub struct Bug(String);
+
+impl fmt::Display for Bug {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "this is a bug in fewstep ({}); please report it, with the model and the options", self.0)
+    }
+}
+
+impl std::error::Error for Bug {}
+
+/// Runs tract, whose panics are the graph's fault. They are kept from the panic hook, which would print them.
+pub fn tract<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let report = std::panic::take_hook();
@@ -29,20 +44,35 @@ pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
             }
         }));
     });
-    let before = IS_IN_TRACT.replace(true);
-    let result = catch_unwind(AssertUnwindSafe(work));
-    IS_IN_TRACT.set(before);
-    result.unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        bail!("the graph is malformed ({}); export it again", text.unwrap_or("no reason is given"))
-    })
+    match catch(Code::Tract, work) {
+        // tract adds the name of the node that failed, which would make a bug read as a fault of the graph.
+        Ok(result) => result.map_err(|error| error.downcast::<Bug>().map_or_else(|other| other, Into::into)),
+        Err(text) => bail!("the graph is malformed ({text}); export it again"),
+    }
 }
 
-/// Runs our own code from within tract. A panic there is a fault of the program, and is reported.
-pub fn unguarded(work: impl FnOnce()) {
-    let before = IS_IN_TRACT.replace(false);
-    work();
-    IS_IN_TRACT.set(before);
+/// Runs our kernels or operators, also from within tract. A panic becomes a [`Bug`]. It still reaches the panic hook,
+/// which knows where it happened.
+pub fn own_code<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch(Code::Own, work).unwrap_or_else(|text| Err(Bug(text).into()))
+}
+
+#[derive(PartialEq)]
+enum Code {
+    Tract,
+    Own,
+}
+
+/// The result of `work`, or the text of its panic.
+fn catch<T>(code: Code, work: impl FnOnce() -> T) -> Result<T, String> {
+    let outer = IS_IN_TRACT.replace(code == Code::Tract);
+    let result = catch_unwind(AssertUnwindSafe(work));
+    IS_IN_TRACT.set(outer);
+    result.map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        // A failed `assert_eq!` has several lines, and an error has one.
+        text.unwrap_or("no reason is given").split_whitespace().collect::<Vec<_>>().join(" ")
+    })
 }
 
 /// Infers the model's shapes and constants, unless those are too large. The model is then only fit to be read.
@@ -51,7 +81,7 @@ pub fn analyse(model: &mut InferenceModel) -> Result<()> {
     for node in model.nodes.iter_mut().filter(|node| !node.inputs.is_empty()) {
         node.op = Box::new(Bounded { op: node.op.clone(), folded: Arc::clone(&folded) });
     }
-    guarded(|| model.analyse(false)).map(drop)
+    tract(|| model.analyse(false)).map(drop)
 }
 
 /// An operator whose outputs' shapes are checked before their values are computed.
@@ -62,6 +92,7 @@ struct Bounded {
 }
 
 type Facts<'a> = TVec<&'a InferenceFact>;
+/// The facts of the inputs, of the outputs and of the observed values, as tract returns them.
 type Inferred = (TVec<InferenceFact>, TVec<InferenceFact>, TVec<InferenceFact>);
 
 /// The most values in one of these facts, of those whose shapes are known.
@@ -81,12 +112,12 @@ impl InferenceOp for Bounded {
             _ => self.op.infer(inputs, outputs, observed)?,
         };
         // A large tensor of floats may yet turn out to be fused.
-        let never_fused = inferred
-            .1
+        let (_, inferred_outputs, _) = &inferred;
+        let never_fused = inferred_outputs
             .iter()
             .filter(|output| output.datum_type.concretize().is_some_and(|kind| kind != DatumType::F32));
         ensure!(largest(never_fused) <= MOST_STOCK_VALUES, "it makes more than {MOST_STOCK_VALUES} values");
-        let folded = largest(inferred.1.iter().filter(|output| !was_known && output.value.is_concrete()));
+        let folded = largest(inferred_outputs.iter().filter(|output| !was_known && output.value.is_concrete()));
         ensure!(
             self.folded.fetch_add(folded, Ordering::Relaxed) <= MOST_FOLDED_VALUES,
             "the graph's constants have more than {MOST_FOLDED_VALUES} values"

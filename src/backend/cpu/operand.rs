@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::kernels::padded;
 
+/// The index of a feature map in a program.
+pub type MapId = usize;
+
 /// One factor of a value's row-major index: `size` steps of `stride` channels, or pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Factor {
@@ -119,8 +122,9 @@ impl Order {
     /// Calls `visit` with each element's row-major index and its place in a stored feature map.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
         fn walk(factors: &[Factor], row: usize, place: usize, index: &mut usize, visit: &mut impl FnMut(usize, usize)) {
-            let (factor, inner) =
-                factors.split_first().map_or((Factor::pixels(1), &[][..]), |(first, inner)| (*first, inner));
+            // A value of one element has no factors.
+            let factor = factors.first().copied().unwrap_or(Factor::pixels(1));
+            let inner = factors.get(1..).unwrap_or_default();
             let stride = if factor.is_channel { factor.stride } else { factor.stride * row };
             for place in (0..factor.size).map(|step| place + step * stride) {
                 if inner.is_empty() {
@@ -152,9 +156,13 @@ impl Operand {
         Self::new(name, self.order.clone())
     }
 
+    pub fn padded_channels(&self) -> usize {
+        padded(self.order.channels())
+    }
+
     /// Floats in the stored feature map.
     pub fn stored_len(&self) -> usize {
-        self.order.pixels() * padded(self.order.channels())
+        self.order.pixels() * self.padded_channels()
     }
 }
 

@@ -1,23 +1,26 @@
 //! A program's weights in the layout of one instruction set and precision, and how they get there.
 
-use std::borrow::Cow;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use memmap2::Mmap;
 use ndarray::{ArrayView2, ShapeBuilder};
 
-use super::packed::{self, HEADER_BYTES, PackWriter, PackedWeights};
-use super::program::{self, Form, Program, Square, Weight};
+use super::guard;
+use super::packed::{self, HEADER_BYTES, PackBytes, PackWriter, PackedWeights};
+use super::program::Program;
 use super::target::Target;
-use crate::bundle::{Component, Weights, cache};
-use crate::kernels::{Engine, Layout, Pool, Unpacked, padded};
-use crate::{Progress, Stage};
+use super::weight::{self, Form, Projection, Weight};
+use crate::backend::threads::SharedPool;
+use crate::bundle::{Component, cache};
+use crate::kernels::{Engine, Filters, Layout, Panels, UnpackedWeights, padded};
+use crate::progress::{Progress, Stage};
+use crate::tensor::{MappedTensor, TensorMap};
 
-/// Raise this when the same program and layout pack to other bytes.
-const LAYOUT_VERSION: u8 = 4;
+/// A part of the key of a pack. Raise it when the same program and layout pack to other bytes, or get another key.
+/// Packs of earlier versions are then deleted from the cache.
+pub const LAYOUT_VERSION: u8 = 5;
 const MAGIC: &str = "fewstep pack ";
 
 /// Whether a file is a pack that only an earlier release reads.
@@ -42,13 +45,15 @@ pub struct Pack<'a> {
 
 impl<'a> Pack<'a> {
     /// Fits the program to the target, and tells each of its weights where it will lie.
-    pub fn lay_out(program: &'a mut Program, network: &Component, target: Target) -> Result<Self> {
+    pub fn lay_out(program: &'a mut Program, component: &Component, target: Target) -> Result<Self> {
         target.specialise(program)?;
-        let (layout, weights) = (target.layout()?, program.weights().collect::<Vec<_>>());
-        let words = program::lay_out(program.weights(), layout);
+        let layout = target.layout()?;
+        let weights: Vec<&Weight> = program.weights().collect();
+        let words = weight::lay_out(program.weights(), layout);
         // Image sizes that choose the same algorithms share a pack.
-        let key = cache::key(&[&[LAYOUT_VERSION], network.hash.as_bytes(), &serde_json::to_vec(&(layout, &weights))?]);
-        let operations = program.steps.iter().map(|step| step.op.describe().1).sum();
+        let contents = serde_json::to_vec(&(layout, &weights))?;
+        let key = cache::key(&[&[LAYOUT_VERSION], component.info.weights_hash.as_bytes(), &contents]);
+        let operations = program.steps.iter().map(|step| step.op.operations()).sum();
         Ok(Self { weights, layout, key, words, operations })
     }
 
@@ -60,7 +65,8 @@ impl<'a> Pack<'a> {
         packed::file_len(self.words)
     }
 
-    /// Mapping a byte again takes as long as at most 40 operations do, so on large images it costs a few per cent.
+    /// Whether to release the weights behind the running layer even where memory is not short. Mapping a byte again
+    /// takes as long as at most 40 operations do, so on large images it costs a few per cent.
     pub fn is_cheap_to_release(&self) -> bool {
         const OPERATIONS_FOR_A_BYTE: usize = 400;
         self.file_len() > 64 << 20 && self.operations / self.file_len() >= OPERATIONS_FOR_A_BYTE
@@ -70,85 +76,111 @@ impl<'a> Pack<'a> {
         format!("{:<HEADER_BYTES$}", format!("{MAGIC}{LAYOUT_VERSION} {}", self.key))
     }
 
-    /// The weights in `file`, if its header and length are this pack's. They are yet to be checked.
-    pub fn accept(&self, file: Mmap, releases: bool) -> Option<PackedWeights> {
-        (file.len() == self.file_len() && file.starts_with(self.header().as_bytes()))
-            .then(|| PackedWeights::new(file, self.words, releases))
+    /// The weights in `bytes`, if their header and length are this pack's. They are yet to be checked.
+    pub fn accept(&self, bytes: PackBytes) -> Option<PackedWeights> {
+        let is_this_pack = bytes.len() == self.file_len() && bytes.starts_with(self.header().as_bytes());
+        is_this_pack.then(|| PackedWeights::new(bytes, self.words))
     }
 
-    /// Packs a few panels at a time, so memory does not grow with the model.
-    pub fn write(&self, stored: &Weights, threads: usize, to: &mut dyn Write, progress: &Progress) -> Result<()> {
-        let (engine, mut pool, mut scratch) = (Engine::for_packing(self.layout), Pool::new(threads)?, Vec::new());
-        let mut to = PackWriter::new(to, self.header());
-        let mut words = Vec::new();
+    /// Converts one tensor at a time and packs a few panels at a time, so memory does not grow with the model.
+    pub fn write(&self, stored: &TensorMap, pool: &SharedPool, to: &mut dyn Write, progress: &Progress) -> Result<()> {
+        let mut packer = Packer {
+            layout: self.layout,
+            engine: Engine::for_packing(self.layout),
+            pool,
+            writer: PackWriter::new(to, self.header()),
+            words: Vec::new(),
+            scratch: Vec::new(),
+        };
+        let mut converted = Vec::new();
         for weight in &self.weights {
-            let values = &*values_of(weight, stored)?;
-            match &weight.form {
-                Form::Filters(filters) => {
-                    ensure!(
-                        values.len() == filters.count(),
-                        "a convolution has {} weights in place of {}",
-                        values.len(),
-                        filters.count()
-                    );
-                    let factors = filters.packed_factors(self.layout, values);
-                    to.put(&factors)?;
-                    let unpacked = Unpacked { values, factors: &factors };
-                    let panels = filters.panels(self.layout);
-                    scratch.resize(filters.packing_scratch_len(threads), 0.0);
-                    for first in (0..panels).step_by(threads) {
-                        let panels = first..panels.min(first + threads);
-                        words.resize(panels.len() * filters.panel_len(self.layout), 0.0);
-                        filters.pack_panels(
-                            (engine, &mut pool),
-                            self.layout,
-                            unpacked,
-                            panels,
-                            &mut words,
-                            &mut scratch,
-                        );
-                        to.put(&words)?;
-                    }
-                }
-                Form::Table(len) => to.put(values.get(..*len).context("a table is cut short")?)?,
-                Form::Channels(counts) => {
-                    words.resize(weight.words().len(), 0.0);
-                    spread(values, counts, &mut words);
-                    to.put(&words)?;
-                }
-            }
+            guard::own_code(|| packer.put_weight(weight, stored, &mut converted))?;
             stored.release();
-            let padding = padded(weight.words().len()) - weight.words().len();
-            to.put(&[0.0; padded(1)][..padding])?;
             progress.go_on(Stage::Pack, 4 * padded(weight.words().end), 4 * self.words)?;
         }
-        Ok(to.finish()?)
+        Ok(packer.writer.finish()?)
     }
 }
 
-/// A weight's values, after any layer that it is passed through.
-fn values_of<'a>(weight: &'a Weight, stored: &'a Weights) -> Result<Cow<'a, [f32]>> {
-    let values = weight.constant.values(stored);
-    let Some(Square { constant, transposed }) = weight.then.as_deref() else { return Ok(values.into()) };
-    let width = constant.values(stored).len().isqrt();
+struct Packer<'a> {
+    layout: Layout,
+    engine: Engine,
+    pool: &'a SharedPool,
+    writer: PackWriter<'a>,
+    /// Packed words on their way to the writer.
+    words: Vec<f32>,
+    scratch: Vec<f32>,
+}
+
+impl Packer<'_> {
+    /// `converted` is room for a tensor that is not stored as `f32`.
+    fn put_weight(&mut self, weight: &Weight, stored: &TensorMap, converted: &mut Vec<f32>) -> Result<()> {
+        match &weight.form {
+            Form::Filters(filters) => self.put_filters(filters, final_values(weight, stored, converted)?)?,
+            Form::Channels(counts) => {
+                self.words.resize(weight.words().len(), 0.0);
+                weight::pack_channels(final_values(weight, stored, converted)?, counts, &mut self.words);
+                self.writer.put(&self.words)?;
+            }
+            Form::Table(len) => {
+                let table = weight.name().and_then(|name| stored.get(name)).filter(|table| table.len() == *len);
+                self.put_table(table.context("a table is cut short")?)?;
+            }
+        }
+        let padding = padded(weight.words().len()) - weight.words().len();
+        Ok(self.writer.put(&[0.0; padded(1)][..padding])?)
+    }
+
+    fn put_filters(&mut self, filters: &Filters, values: &[f32]) -> Result<()> {
+        let count = filters.count();
+        ensure!(values.len() == count, "a convolution has {} weights in place of {count}", values.len());
+        let layout = self.layout;
+        let factors = filters.packed_factors(layout, values);
+        self.writer.put(&factors)?;
+        let weights = UnpackedWeights { values, factors: &factors };
+        let threads = self.pool.with(|pool| pool.threads())?;
+        self.scratch.resize(filters.packing_scratch_len(threads), 0.0);
+        let panel_count = filters.panels(layout);
+        for first in (0..panel_count).step_by(threads) {
+            let panels = Panels { layout, range: first..panel_count.min(first + threads) };
+            self.words.resize(panels.range.len() * filters.panel_len(layout), 0.0);
+            self.pool.with(|pool| {
+                filters.pack_panels(self.engine, pool, weights, panels, &mut self.words, &mut self.scratch)
+            })?;
+            self.writer.put(&self.words)?;
+        }
+        Ok(())
+    }
+
+    /// A table may be most of its network, so it is converted in parts.
+    fn put_table(&mut self, table: &MappedTensor) -> Result<()> {
+        const VALUES_AT_ONCE: usize = 1 << 16;
+        let dtype = table.dtype();
+        for bytes in table.bytes().chunks(dtype.byte_len(VALUES_AT_ONCE)) {
+            self.words.resize(bytes.len() / dtype.byte_len(1), 0.0);
+            dtype.decode(bytes, &mut self.words);
+            self.writer.put(&self.words)?;
+        }
+        Ok(())
+    }
+}
+
+/// A weight's values as `f32`, multiplied by its projection if it has one. They may be made in `scratch`.
+fn final_values<'a>(weight: &'a Weight, stored: &'a TensorMap, scratch: &'a mut Vec<f32>) -> Result<&'a [f32]> {
+    let Some(Projection { constant, transposed }) = weight.projection.as_deref() else {
+        return Ok(weight.constant.values_in(stored, scratch));
+    };
+    let projection = constant.values(stored);
+    let width = projection.len().isqrt();
     // In f64, so that the order of the sums, which follows the CPU, does not show.
     let matrix = |values: &[f32], transposed: bool| {
-        ArrayView2::from_shape((width, values.len() / width.max(1)).set_f(transposed), values)
-            .map(|view| view.mapv(f64::from))
+        let shape = (width, values.len() / width.max(1)).set_f(transposed);
+        ArrayView2::from_shape(shape, values).map(|view| view.mapv(f64::from))
     };
-    let by_input = matches!(&weight.form, Form::Filters(filters) if filters.transposed);
-    let product = matrix(constant.values(stored), *transposed)?.dot(&matrix(values, by_input)?);
-    Ok(if by_input { product.t() } else { product.view() }.iter().map(|&value| value as f32).collect())
-}
-
-/// One value for each padded channel, from one for each channel or for each equal group of them.
-pub fn spread(values: &[f32], counts: &[usize], mut words: &mut [f32]) {
-    let group = counts.iter().sum::<usize>() / values.len().max(1);
-    let mut channels = values.iter().flat_map(|&value| std::iter::repeat_n(value, group));
-    words.fill(0.0);
-    for &count in counts {
-        let (source, rest) = words.split_at_mut(padded(count));
-        source[..count].iter_mut().zip(&mut channels).for_each(|(word, value)| *word = value);
-        words = rest;
-    }
+    let is_transposed = weight.filters().is_some_and(|filters| filters.transposed);
+    let product = matrix(&projection, *transposed)?.dot(&matrix(&weight.constant.values(stored), is_transposed)?);
+    let in_stored_order = if is_transposed { product.t() } else { product.view() };
+    scratch.clear();
+    scratch.extend(in_stored_order.iter().map(|&value| value as f32));
+    Ok(scratch)
 }

@@ -1,11 +1,11 @@
 //! The file that holds packed weights: a header, the weights, and a checksum for each block of those two.
 
 use std::io::Write;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use memmap2::Mmap;
 
-use crate::bundle::{checksum, files};
+use crate::files::{MappedFile, checksum};
 use crate::kernels::Pool;
 
 pub const HEADER_BYTES: usize = 64;
@@ -14,12 +14,17 @@ const BLOCK_BYTES: usize = 1 << 17;
 const SUM_BYTES: usize = 8;
 /// Linux caches a file in pages as large as the writes that made it. Huge ones are far quicker to map.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// With little memory: the blocks that are checked between two releases.
+/// The blocks that are checked between two releases, where weights are released.
 const BLOCKS_AT_ONCE: usize = 64;
+
+/// Where a word of the weights lies in the file.
+fn byte_offset(word: usize) -> usize {
+    HEADER_BYTES + size_of::<f32>() * word
+}
 
 /// The length of the file for this many words of weights.
 pub fn file_len(words: usize) -> usize {
-    let contents = HEADER_BYTES + 4 * words;
+    let contents = byte_offset(words);
     contents + SUM_BYTES * contents.div_ceil(BLOCK_BYTES)
 }
 
@@ -58,64 +63,93 @@ impl<'a> PackWriter<'a> {
     }
 }
 
-/// The first evaluation checks each layer's weights as it reads them. They then come from the memory, or on
-/// a small board from the disk, once and not twice.
+/// The contents of a pack.
+pub enum PackBytes {
+    File {
+        file: MappedFile,
+        /// Whether pages are released behind the running layer. They come back from the file when they are next read.
+        releases: bool,
+    },
+    /// For a machine with no cache to write to. These pages could not come back, so they are never released.
+    Memory(Mmap),
+}
+
+impl Deref for PackBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::File { file, .. } => file,
+            Self::Memory(memory) => memory,
+        }
+    }
+}
+
+/// The first evaluation checks each layer's weights as it reads them. They then come from the memory, or on a small
+/// board from the disk, once and not twice.
 pub struct PackedWeights {
-    file: Mmap,
+    bytes: PackBytes,
     words: usize,
     /// The blocks from the start that are known to be intact.
-    checked: usize,
-    /// Whether pages are released behind the running layer. It must then map a file, from which they come back.
-    pub releases: bool,
+    checked_blocks: usize,
 }
 
 impl PackedWeights {
-    /// `file` has the [`file_len`] of `words`.
-    pub fn new(file: Mmap, words: usize, releases: bool) -> Self {
-        assert_eq!(file.len(), file_len(words));
-        // It is only advice.
-        #[cfg(target_os = "linux")]
-        let _ = file.advise(memmap2::Advice::HugePage);
-        Self { file, words, checked: 0, releases }
+    /// `bytes` has the [`file_len`] of `words`.
+    pub fn new(bytes: PackBytes, words: usize) -> Self {
+        assert_eq!(bytes.len(), file_len(words));
+        match &bytes {
+            PackBytes::File { file, .. } => file.prefer_huge_pages(),
+            // It is only advice.
+            #[cfg(target_os = "linux")]
+            PackBytes::Memory(memory) => _ = memory.advise(memmap2::Advice::HugePage),
+            #[cfg(not(target_os = "linux"))]
+            PackBytes::Memory(_) => {}
+        }
+        Self { bytes, words, checked_blocks: 0 }
     }
 
     pub fn words(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.file[HEADER_BYTES..][..4 * self.words])
+        bytemuck::cast_slice(&self.bytes[HEADER_BYTES..byte_offset(self.words)])
     }
 
     pub fn is_checked(&self) -> bool {
-        self.checked * BLOCK_BYTES >= HEADER_BYTES + 4 * self.words
+        self.checked_blocks * BLOCK_BYTES >= byte_offset(self.words)
     }
 
     /// Whether all the words before `end` are intact.
     pub fn check(&mut self, end: usize, pool: &mut Pool) -> bool {
-        let (contents, sums) = self.file.split_at(HEADER_BYTES + 4 * self.words);
-        let blocks = (HEADER_BYTES + 4 * end).div_ceil(BLOCK_BYTES);
-        while self.checked < blocks {
-            let batch = self.checked..blocks.min(self.checked + BLOCKS_AT_ONCE);
-            let mut verdicts: Vec<_> = batch.clone().map(|block| (block, false)).collect();
-            pool.for_each(&mut vec![(); pool.threads()], &mut verdicts, |(), (block, is_intact)| {
-                let bytes = &contents[*block * BLOCK_BYTES..contents.len().min((*block + 1) * BLOCK_BYTES)];
-                *is_intact = checksum::fast(bytes) == sums[*block * SUM_BYTES..][..SUM_BYTES];
-            });
-            if !verdicts.iter().all(|&(_, is_intact)| is_intact) {
+        let blocks = byte_offset(end).div_ceil(BLOCK_BYTES);
+        while self.checked_blocks < blocks {
+            let batch = self.checked_blocks..blocks.min(self.checked_blocks + BLOCKS_AT_ONCE);
+            if !self.are_intact(batch.clone(), pool) {
                 return false;
             }
-            self.checked = batch.end;
-            if self.checked < blocks {
-                self.move_on(0..0);
+            self.checked_blocks = batch.end;
+            if self.checked_blocks < blocks {
+                self.release_and_prefetch(0..0);
             }
         }
         true
     }
 
-    /// Takes all that has been read out of this process's memory, and has the system fetch these words meanwhile.
-    pub fn move_on(&self, ahead: Range<usize>) {
-        if self.releases {
-            files::release(&self.file, 0..self.file.len());
-            // It is only advice.
-            #[cfg(unix)]
-            let _ = self.file.advise_range(memmap2::Advice::WillNeed, HEADER_BYTES + 4 * ahead.start, 4 * ahead.len());
+    fn are_intact(&self, blocks: Range<usize>, pool: &mut Pool) -> bool {
+        let (contents, sums) = self.bytes.split_at(byte_offset(self.words));
+        let mut blocks: Vec<usize> = blocks.collect();
+        let mut thread_saw_damage = vec![false; pool.threads()];
+        pool.for_each(&mut thread_saw_damage, &mut blocks, |saw_damage, &mut block| {
+            let bytes = &contents[block * BLOCK_BYTES..contents.len().min((block + 1) * BLOCK_BYTES)];
+            *saw_damage |= checksum::fast(bytes) != sums[block * SUM_BYTES..][..SUM_BYTES];
+        });
+        !thread_saw_damage.contains(&true)
+    }
+
+    /// Where weights are released, takes all that has been read out of this process's memory, and has the system fetch
+    /// the words `ahead` meanwhile. They may run past the end.
+    pub fn release_and_prefetch(&self, ahead: Range<usize>) {
+        if let PackBytes::File { file, releases: true } = &self.bytes {
+            file.release();
+            file.prefetch(byte_offset(ahead.start)..byte_offset(ahead.end.min(self.words)));
         }
     }
 }

@@ -7,16 +7,15 @@ use anyhow::{Context, Result};
 use tract_onnx::pb::ModelProto;
 use tract_onnx::tract_hir::internal::*;
 
-use super::guard::{guarded, unguarded};
-use super::lock;
-use super::machine::Machine;
-use super::program::SEGMENT_OPERATOR;
-use crate::bundle::Component;
-use crate::bundle::onnx::{self, Signature};
+use super::executor::{Executor, lock};
+use super::guard;
+use super::program::{Export, SEGMENT_OPERATOR};
+use crate::bundle::{Signature, Values};
+use crate::error::{Field, message};
 
 pub struct Runner {
     state: TypedSimpleState,
-    shapes: Vec<Vec<usize>>,
+    input_shapes: Vec<Vec<usize>>,
     stock_operators: String,
 }
 
@@ -24,41 +23,36 @@ pub fn floats(value: &TValue) -> Result<&[f32]> {
     value.try_as_plain_ram()?.as_slice()
 }
 
-/// Puts the weights of the operators that are not fused into the graph, since tract copies those.
-pub fn with_weights(mut model: ModelProto, network: &Component) -> Result<ModelProto> {
-    let graph = model.graph.get_or_insert_default();
-    if graph.initializer.iter().any(onnx::is_external) {
-        let weights = network.weights()?;
-        for tensor in graph.initializer.iter_mut().filter(|tensor| onnx::is_external(tensor)) {
-            *tensor =
-                onnx::tensor(&tensor.name, onnx::FLOAT, weights.shape(&tensor.name), weights.values(&tensor.name));
-        }
-    }
-    Ok(model)
+pub fn values(value: &TValue) -> Result<Values<'_>> {
+    Ok(match value.datum_type() {
+        DatumType::I64 => Values::I64(value.try_as_plain_ram()?.as_slice::<i64>()?.into()),
+        _ => Values::F32(floats(value)?.into()),
+    })
 }
 
 impl Runner {
-    /// `model` is [`with_weights`]. `machine` runs its segments, if it has any.
-    pub fn new(mut model: ModelProto, signature: &Signature, machine: Option<&Arc<Mutex<Machine>>>) -> Result<Self> {
-        let graph = model.graph.get_or_insert_default();
+    /// `model` must hold the weights that it reads. `executor` runs its segments, if it has any.
+    pub fn new(model: ModelProto, signature: &Signature, executor: Option<&Arc<Mutex<Executor>>>) -> Result<Self> {
+        let nodes = || model.graph.iter().flat_map(|graph| &graph.node);
         let stock: BTreeSet<&str> =
-            graph.node.iter().map(|node| node.op_type.as_str()).filter(|&op| op != SEGMENT_OPERATOR).collect();
-        let stock_operators = stock.into_iter().collect::<Vec<_>>().join(", ");
-        let segments: Vec<String> =
-            graph.node.iter().filter(|node| node.op_type == SEGMENT_OPERATOR).map(|node| node.name.clone()).collect();
-
+            nodes().map(|node| node.op_type.as_str()).filter(|&op| op != SEGMENT_OPERATOR).collect();
         let build = || -> Result<TypedSimpleState> {
             let mut parsed = tract_onnx::onnx().model_for_proto_model(&model)?;
-            for ((index, name), machine) in segments.iter().enumerate().zip(machine.into_iter().cycle()) {
-                let exports = lock(machine).program().segments[index].exports.clone();
-                let node = parsed.node_id_by_name(name)?;
-                parsed.node_mut(node).op = expand(SegmentNode { index, exports, machine: Arc::clone(machine) });
+            for (index, node) in nodes().filter(|node| node.op_type == SEGMENT_OPERATOR).enumerate() {
+                let executor = Arc::clone(executor.context("nothing runs its segments")?);
+                let segment = lock(&executor).program.segments.get(index).map(|segment| segment.exports.clone());
+                let exports = segment.with_context(|| format!("it has an operator {SEGMENT_OPERATOR} of its own"))?;
+                let id = parsed.node_id_by_name(&node.name)?;
+                parsed.node_mut(id).op = expand(SegmentNode { index, exports, executor });
             }
             parsed.into_optimized()?.into_runnable()?.spawn()
         };
-        let state = guarded(build).context("the CPU back end cannot run this graph; --backend ort may")?;
-        let shapes = signature.inputs.iter().map(|(_, shape)| [&[1], &shape[..]].concat()).collect();
-        Ok(Self { state, shapes, stock_operators })
+        let refusal = || message!("the CPU back end cannot run this graph; ", Field::Backend, " ort may");
+        Ok(Self {
+            state: guard::tract(build).with_context(refusal)?,
+            input_shapes: signature.inputs.iter().map(|input| input.batch_shape(1)).collect(),
+            stock_operators: stock.into_iter().collect::<Vec<_>>().join(", "),
+        })
     }
 
     /// The kinds of operator that are not fused.
@@ -66,12 +60,17 @@ impl Runner {
         &self.stock_operators
     }
 
-    /// The outputs for one image's inputs.
-    pub fn run(&mut self, inputs: &[&[f32]]) -> Result<TVec<TValue>> {
-        let tensors =
-            self.shapes.iter().zip(inputs).map(|(shape, values)| Ok(Tensor::from_shape(shape, values)?.into()));
-        let tensors = tensors.collect::<Result<_>>()?;
-        guarded(|| self.state.run(tensors))
+    /// The outputs for one image's inputs, both in the graph's order.
+    pub fn run(&mut self, inputs: &[Values]) -> Result<TVec<TValue>> {
+        let mut tensors = TVec::new();
+        for (shape, values) in self.input_shapes.iter().zip(inputs) {
+            let tensor = match values {
+                Values::F32(values) => Tensor::from_shape(shape, values)?,
+                Values::I64(values) => Tensor::from_shape(shape, values)?,
+            };
+            tensors.push(tensor.into());
+        }
+        guard::tract(|| self.state.run(tensors))
     }
 }
 
@@ -80,13 +79,14 @@ impl Runner {
 #[derive(Clone)]
 struct SegmentNode {
     index: usize,
-    exports: Vec<(usize, Vec<usize>)>,
-    machine: Arc<Mutex<Machine>>,
+    exports: Vec<Export>,
+    executor: Arc<Mutex<Executor>>,
 }
 
 impl SegmentNode {
     fn output_shapes(&self) -> impl Iterator<Item = &[usize]> {
-        [&[][..]].into_iter().chain(self.exports.iter().map(|(_, shape)| &shape[..]))
+        let token_shape: &[usize] = &[];
+        [token_shape].into_iter().chain(self.exports.iter().map(|export| &export.shape[..]))
     }
 }
 
@@ -98,7 +98,7 @@ impl std::fmt::Debug for SegmentNode {
 
 impl PartialEq for SegmentNode {
     fn eq(&self, other: &Self) -> bool {
-        self.index == other.index && Arc::ptr_eq(&self.machine, &other.machine)
+        self.index == other.index && Arc::ptr_eq(&self.executor, &other.executor)
     }
 }
 
@@ -155,15 +155,18 @@ impl EvalOp for SegmentNode {
     not_out_of_plan!();
 
     fn eval(&self, _context: &EvalContext, inputs: TVec<TValue>) -> Result<TVec<TValue>> {
-        let imports: TVec<&[f32]> = inputs[1..].iter().map(floats).collect::<Result<_>>()?;
-        let mut machine = lock(&self.machine);
-        unguarded(|| machine.run(self.index, &imports));
-        let mut outputs = tvec![tensor0(0f32).into()];
-        for (map, shape) in &self.exports {
-            let mut tensor = Tensor::zero::<f32>(shape)?;
-            machine.export(*map, tensor.try_as_plain_ram_mut()?.as_slice_mut()?);
-            outputs.push(tensor.into());
-        }
-        Ok(outputs)
+        let imports: TVec<Values> = inputs.iter().skip(1).map(values).collect::<Result<_>>()?;
+        let mut executor = lock(&self.executor);
+        guard::own_code(|| {
+            executor.run_segment(self.index, &imports)?;
+            let token = tensor0(0f32);
+            let mut outputs = tvec![token.into()];
+            for Export { map, shape } in &self.exports {
+                let mut tensor = Tensor::zero::<f32>(shape)?;
+                executor.export(*map, tensor.try_as_plain_ram_mut()?.as_slice_mut()?);
+                outputs.push(tensor.into());
+            }
+            Ok(outputs)
+        })
     }
 }

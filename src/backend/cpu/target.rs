@@ -1,15 +1,14 @@
-//! An instruction set at a precision, and how each layer is computed with it.
+//! An instruction set at a precision.
 
 use anyhow::{Context, Result};
 
-use super::program::{Form, Op, Program};
-use crate::InvalidRequest;
-use crate::backend::{DeviceOptions, Precision};
-use crate::error::require;
-use crate::kernels::{Algorithm, Encoding, Engine, InstructionSet, Layout, level2_cache_bytes};
-
-/// A layer whose weights each serve at most this many rows waits for memory, not for arithmetic.
-const MEMORY_BOUND_ROWS: usize = 24;
+use super::operator::interface::Specialisation;
+use super::program::Program;
+use super::step::Step;
+use super::weight::Weight;
+use crate::backend::options::{DeviceOptions, Precision};
+use crate::error::{Field, invalid, require};
+use crate::kernels::{Engine, InstructionSet, Layout, level2_cache_bytes};
 
 #[derive(Clone, Copy)]
 pub struct Target {
@@ -18,71 +17,70 @@ pub struct Target {
     pub precision: Precision,
 }
 
+/// What `half` computes in with these instructions, if they have it.
+pub fn half_encoding(instructions: InstructionSet) -> Option<String> {
+    instructions.layout(true).map(|layout| format!("{:?}", layout.encoding).to_lowercase())
+}
+
 impl Target {
-    pub fn new(instructions: InstructionSet, wanted: Precision) -> Result<Self> {
+    pub fn new(instructions: InstructionSet, precision: Precision) -> Result<Self> {
         let has_half = instructions.layout(true).is_some();
         require!(
-            has_half || wanted != Precision::Half,
-            "--precision half needs 16-bit arithmetic, which {instructions} lacks; use --precision f32"
+            has_half || precision != Precision::Half,
+            Field::Precision,
+            " half needs 16-bit arithmetic, which {instructions} lacks; use ",
+            Field::Precision,
+            " f32"
         );
         require!(
-            instructions.has_byte_products() || wanted != Precision::Int8,
-            "--precision int8 needs VNNI or Arm's dot products, which {instructions} lacks; use --precision auto"
+            instructions.has_int8() || precision != Precision::Int8,
+            Field::Precision,
+            " int8 needs VNNI or Arm's dot products, which {instructions} lacks; use ",
+            Field::Precision,
+            " auto"
         );
         let fastest = if has_half { Precision::Half } else { Precision::F32 };
-        Ok(Self { instructions, precision: if wanted == Precision::Auto { fastest } else { wanted } })
+        Ok(Self { instructions, precision: if precision == Precision::Auto { fastest } else { precision } })
     }
 
-    /// The target that the options choose on this CPU, and its engine.
-    pub fn here(options: &DeviceOptions) -> Result<(Self, Engine)> {
-        let instructions = options.instructions.unwrap_or_else(InstructionSet::best);
-        let target = Self::new(instructions, options.precision)?;
-        let lacks =
-            || format!("--instructions is {instructions}, which this CPU lacks; `fewstep info` lists what it has");
-        let engine = Engine::new(instructions, target.precision != Precision::F32, level2_cache_bytes());
-        Ok((target, engine.ok_or_else(|| InvalidRequest(lacks()))?))
+    /// The target that the options choose on this CPU.
+    pub fn from_options(options: &DeviceOptions) -> Result<Self> {
+        Self::new(options.instructions.unwrap_or_else(InstructionSet::best), options.precision)
+    }
+
+    /// Fails if this CPU lacks the instructions.
+    pub fn engine(self) -> Result<Engine> {
+        let instructions = self.instructions;
+        Engine::new(instructions, self.precision != Precision::F32, level2_cache_bytes()).ok_or_else(|| {
+            invalid!(Field::Instructions, " is {instructions}, which this CPU lacks; `fewstep info` lists what it has")
+        })
     }
 
     pub fn layout(self) -> Result<Layout> {
         self.instructions.layout(self.precision != Precision::F32).context("these instructions lack this precision")
     }
 
-    /// Narrows the weights of the layers that gain by it, and widens those that need it.
+    /// Lets each step choose its algorithm and the encoding of its weights.
     pub fn specialise(self, program: &mut Program) -> Result<()> {
-        let (encoding, mut is_bounded) = (self.layout()?.encoding, vec![false; program.maps.len()]);
-        // The errors of the first and the last convolution go into the output by the shortest way.
-        let mut filtering = program
-            .steps
-            .iter()
-            .enumerate()
-            .filter(|(_, step)| matches!(&step.op, Op::Conv(op) if op.conv.filters.kernel != [1, 1]));
-        let wide = [filtering.next(), filtering.next_back()].map(|step| step.map(|(index, _)| index));
+        let encoding = self.layout()?.encoding;
+        let first_spatial = program.steps.iter().position(has_spatial_filters);
+        let last_spatial = program.steps.iter().rposition(has_spatial_filters);
+        let mut has_even_channels = vec![false; program.maps.len()];
         for (index, step) in program.steps.iter_mut().enumerate() {
-            is_bounded[step.output] = matches!(step.op, Op::Attention { .. } | Op::LayerNorm { .. });
-            let varies = step.varies();
-            let Op::Conv(op) = &mut step.op else { continue };
-            let is_widened = op.is_sensitive && self.precision == Precision::Half;
-            if op.reading.upsample && op.conv.keeps_size(op.reading.size) {
-                op.conv.filters.algorithm = Algorithm::Doubled;
-            } else if !is_widened && (encoding == Encoding::I16 || self.precision == Precision::Int8) {
-                // Narrow weights leave room for F(4) in the widest layers too.
-                op.conv.filters.algorithm = Algorithm::choose(op.conv.filters.kernel, op.conv.stride, op.conv.size, 0);
-            }
-            // One scale cannot serve the residual stream, whose channels differ in range by orders of magnitude.
-            // An upsampler bears it at a cost of 0.6 dB, since its transforms amplify no error.
-            let is_even = op.reading.norm.is_some()
-                || op.conv.filters.algorithm == Algorithm::Doubled
-                || op.reading.sources.iter().all(|&map| is_bounded[map]);
-            if is_widened {
-                op.conv.filters.encoding = Some(Encoding::F32);
-            } else if self.precision == Precision::Int8 && varies && is_even && !wide.contains(&Some(index)) {
-                op.conv.filters.encoding = Some(Encoding::I8);
-            } else if encoding == Encoding::I16 && varies && op.conv.rows() <= MEMORY_BOUND_ROWS {
-                // Not the time embedding, whose error is the same at every pixel: 12 bits there can cost 15 dB.
-                op.conv.filters.encoding = Some(Encoding::I12);
-            }
-            op.weights.form = Form::Filters(op.conv.filters.clone());
+            let setting = Specialisation {
+                precision: self.precision,
+                encoding,
+                depends_on_image: step.depends_on_image(),
+                is_outermost: [first_spatial, last_spatial].contains(&Some(index)),
+                has_even_channels: &has_even_channels,
+            };
+            step.op.specialise(&setting);
+            has_even_channels[step.output] = step.op.has_even_channels();
         }
         Ok(())
     }
+}
+
+fn has_spatial_filters(step: &Step) -> bool {
+    step.op.bulk_weight().and_then(Weight::filters).is_some_and(|filters| filters.kernel != [1, 1])
 }

@@ -18,7 +18,7 @@ pub enum Algorithm {
     Winograd4,
     /// An upsample-conv, which takes three products along each axis of the map before it is upsampled. It has a quarter
     /// of the multiplies and no more weights, so it pays at any size.
-    Doubled,
+    UpsampleConv,
 }
 
 /// The square tiles of this side that cover a map.
@@ -111,7 +111,7 @@ impl Filters {
     /// The matrix products for each panel, which are one for each tap or for each Winograd point.
     fn products(&self) -> usize {
         match self.algorithm {
-            Algorithm::Direct | Algorithm::Doubled => self.taps(),
+            Algorithm::Direct | Algorithm::UpsampleConv => self.taps(),
             Algorithm::Winograd2 => 16,
             Algorithm::Winograd4 => 36,
         }

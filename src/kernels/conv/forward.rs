@@ -26,7 +26,7 @@ impl Conv {
         let engine = self.engine(engine);
         match self.filters.algorithm {
             Algorithm::Direct => Direct::blocking(self, engine),
-            Algorithm::Doubled => UpsampleConv::blocking(self, engine),
+            Algorithm::UpsampleConv => UpsampleConv::blocking(self, engine),
             Algorithm::Winograd2 => Winograd2::blocking(self, engine),
             Algorithm::Winograd4 => Winograd4::blocking(self, engine),
         }
@@ -66,7 +66,7 @@ impl Conv {
         let filters = &self.filters;
         input.check_channels(&filters.inputs);
         assert!(filters.algorithm == Algorithm::Direct || self.is_3x3_stride_1());
-        assert!(filters.algorithm != Algorithm::Doubled || input.upsample && self.keeps_size(input.size));
+        assert!(filters.algorithm != Algorithm::UpsampleConv || input.upsample && self.keeps_size(input.size));
         if filters.gated {
             assert!(filters.algorithm == Algorithm::Direct && filters.outputs.is_multiple_of(2 * CACHE_LINE));
         }
@@ -85,7 +85,7 @@ impl Conv {
         dispatch_quantised!(self.engine(engine), A => {
             let run = match filters.algorithm {
                 Algorithm::Direct => run_blocks::<A, Direct>,
-                Algorithm::Doubled => run_blocks::<A, UpsampleConv>,
+                Algorithm::UpsampleConv => run_blocks::<A, UpsampleConv>,
                 Algorithm::Winograd2 => run_blocks::<A, Winograd2>,
                 Algorithm::Winograd4 => run_blocks::<A, Winograd4>,
             };

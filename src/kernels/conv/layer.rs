@@ -19,10 +19,10 @@ pub struct Conv {
 
 impl Conv {
     /// The number of rows that each packed weight is multiplied with, which are tiles or pixels.
-    pub fn rows(&self) -> usize {
+    pub fn gemm_rows(&self) -> usize {
         let side = match self.filters.algorithm {
             Algorithm::Direct => 1,
-            Algorithm::Doubled | Algorithm::Winograd2 => 2,
+            Algorithm::UpsampleConv | Algorithm::Winograd2 => 2,
             Algorithm::Winograd4 => 4,
         };
         tile_count(self.size, side)

@@ -19,4 +19,4 @@ pub use epilogue::Output;
 pub(super) use filters::tile_count;
 pub use filters::{Algorithm, Filters};
 pub use layer::Conv;
-pub use pack::Unpacked;
+pub use pack::{Panels, UnpackedWeights};

@@ -19,9 +19,16 @@ const MAX_TILE_SIDE: usize = 6;
 
 /// A layer's weights as the graph holds them, and the balancing factors of its input channels.
 #[derive(Clone, Copy)]
-pub struct Unpacked<'a> {
+pub struct UnpackedWeights<'a> {
     pub values: &'a [f32],
     pub factors: &'a [f32],
+}
+
+/// Some of a layer's panels, and the layout to pack them in.
+pub struct Panels {
+    /// The engine's own, or any layout if the engine is the portable one.
+    pub layout: Layout,
+    pub range: Range<usize>,
 }
 
 impl Filters {
@@ -38,27 +45,29 @@ impl Filters {
     /// Packs the whole layer for the engine, with [`Self::packed_factors`] of these weights or of ones like them.
     pub fn pack(
         &self,
-        (engine, pool): (Engine, &mut Pool),
-        weights: Unpacked,
+        engine: Engine,
+        pool: &mut Pool,
+        weights: UnpackedWeights,
         packed: &mut [Word],
         scratch: &mut [f32],
     ) {
-        let (factors, panels) = packed.split_at_mut(weights.factors.len());
+        let (factors, words) = packed.split_at_mut(weights.factors.len());
         factors.copy_from_slice(weights.factors);
-        self.pack_panels((engine, pool), engine.layout(), weights, 0..self.panels(engine.layout()), panels, scratch);
+        let panels = Panels { layout: engine.layout(), range: 0..self.panels(engine.layout()) };
+        self.pack_panels(engine, pool, weights, panels, words, scratch);
     }
 
-    /// Packs these `panels` in the order that they are multiplied in. The layout is the engine's own, or any layout if
-    /// the engine is the portable one.
+    /// Packs these `panels` in the order that they are multiplied in.
     pub fn pack_panels(
         &self,
-        (engine, pool): (Engine, &mut Pool),
-        layout: Layout,
-        weights: Unpacked,
-        panels: Range<usize>,
+        engine: Engine,
+        pool: &mut Pool,
+        weights: UnpackedWeights,
+        panels: Panels,
         packed: &mut [Word],
         scratch: &mut [f32],
     ) {
+        let Panels { layout, range: panels } = panels;
         let panel_len = self.panel_len(layout);
         let private_len = self.packing_scratch_len(1);
         assert_eq!(weights.values.len(), self.count());
@@ -91,7 +100,7 @@ impl Filters {
 /// One task of packing. It handles a vector of filters at a time, with a lane for each output channel.
 struct PanelPacker<'a> {
     filters: &'a Filters,
-    weights: Unpacked<'a>,
+    weights: UnpackedWeights<'a>,
     /// The layout that the weights are stored in.
     layout: Layout,
     /// The vector of filters as `[padded input][stored tap][lane]`, followed by room for a row of Winograd points.
@@ -114,7 +123,7 @@ impl PanelPacker<'_> {
             self.divide_by_factors::<V>();
             match self.filters.algorithm {
                 Algorithm::Direct => self.encode_taps::<V>(column),
-                Algorithm::Doubled => self.encode_points::<V, 3>(column),
+                Algorithm::UpsampleConv => self.encode_points::<V, 3>(column),
                 Algorithm::Winograd2 => self.encode_points::<V, 4>(column),
                 Algorithm::Winograd4 => self.encode_points::<V, 6>(column),
             }

@@ -26,12 +26,22 @@ pub struct AdamW {
     /// Multiplies the gradient first, to clip it.
     pub gradient_scale: f32,
     /// How far the moving average goes towards the new weights.
-    pub average_share: f32,
+    pub ema_rate: f32,
+}
+
+/// A tensor, and what the optimiser keeps for each of its values.
+pub struct AdamState<'a> {
+    pub values: &'a mut [f32],
+    pub first_moment: &'a mut [f32],
+    pub second_moment: &'a mut [f32],
+    /// The moving average of the values.
+    pub average: &'a mut [f32],
 }
 
 impl AdamW {
     /// Updates one tensor's weights, Adam's two moments of it, and its moving average.
-    pub fn run(self, (engine, pool): (Engine, &mut Pool), gradient: &[f32], state: [&mut [f32]; 4]) {
+    pub fn run(self, engine: Engine, pool: &mut Pool, gradient: &[f32], state: AdamState) {
+        let state = [state.values, state.first_moment, state.second_moment, state.average];
         assert!(state.iter().all(|values| values.len() == gradient.len()));
         let state = state.map(SharedMut::new);
         let bias_correction = |beta: f64| (1.0 - beta.powf(self.step as f64)) as f32;
@@ -55,7 +65,7 @@ impl AdamW {
                         *second_moment += (1.0 - BETA2) as f32 * (gradient * gradient - *second_moment);
                         let denominator = second_moment.sqrt() * root_correction + EPSILON;
                         *weight = decay_factor * *weight - step_size * *first_moment / denominator;
-                        *average += self.average_share * (*weight - *average);
+                        *average += self.ema_rate * (*weight - *average);
                     }
                 })
             });
@@ -64,7 +74,7 @@ impl AdamW {
 }
 
 /// The order of the additions is fixed, so the result is the same at any thread count and on any instruction set.
-pub fn sum_of_squares((engine, pool): (Engine, &mut Pool), values: &[f32]) -> f64 {
+pub fn sum_of_squares(engine: Engine, pool: &mut Pool, values: &[f32]) -> f64 {
     const MAX_TASKS: usize = 16;
     let task_len = values.len().div_ceil(MAX_TASKS).max(VALUES_PER_TASK);
     let mut sums = [0.0; MAX_TASKS];

@@ -18,6 +18,13 @@ use crate::kernels::sharpness::is_too_sharp;
 use crate::kernels::simd::{Arithmetic, Vector};
 use crate::kernels::softmax::OnlineSoftmax;
 
+/// What attention's backward pass reads.
+pub struct AttentionMaps<'a> {
+    pub inputs: Qkv<&'a [f32]>,
+    pub output: &'a [f32],
+    pub output_gradient: &'a [f32],
+}
+
 impl Attention {
     /// Each thread has two panels. The threads share two packed maps, and then two statistics for each query.
     pub fn gradient_scratch_len(&self, engine: Engine, threads: usize) -> usize {
@@ -36,30 +43,28 @@ impl Attention {
     /// Computes the gradients of the query, the key and the value. If any head is too sharp, all are done in `f32`.
     pub fn gradients(
         &self,
-        (engine, pool): (Engine, &mut Pool),
-        [query, key, value, output, output_gradient]: [&[f32]; 5],
-        [query_gradient, key_gradient, value_gradient]: [&mut [f32]; 3],
+        engine: Engine,
+        pool: &mut Pool,
+        maps: AttentionMaps,
+        gradients: Qkv<&mut [f32]>,
         scratch: &mut [f32],
     ) {
+        let AttentionMaps { inputs, output, output_gradient } = maps;
         let heads = self.heads_for(engine);
-        for map in [query, output, output_gradient, query_gradient] {
+        for map in [inputs.query, output, output_gradient, gradients.query] {
             assert_eq!(map.len(), heads.map_len(self.queries));
         }
-        for map in [key, value, key_gradient, value_gradient] {
+        for map in [inputs.key, inputs.value, gradients.key, gradients.value] {
             assert_eq!(map.len(), heads.map_len(self.keys));
         }
         assert!(scratch.len() >= self.gradient_scratch_len(engine, pool.threads()));
         let args = BackwardArgs {
             attention: self,
             heads,
-            inputs: Qkv { query, key, value },
+            inputs,
             output,
             output_gradient,
-            gradients: Qkv {
-                query: SharedMut::new(query_gradient),
-                key: SharedMut::new(key_gradient),
-                value: SharedMut::new(value_gradient),
-            },
+            gradients: gradients.map(SharedMut::new),
             scratch: Scratch::new(scratch, pool.threads()),
         };
         let needs_f32 = engine.layout().encoding.is_scaled() && {

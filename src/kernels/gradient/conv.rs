@@ -3,7 +3,7 @@
 use crate::kernels::conv::{Algorithm, Conv, Filters};
 
 impl Conv {
-    /// The convolution that takes this one's output gradient, [dilated](spread_pixels) by the stride, to the gradient
+    /// The convolution that takes this one's output gradient, [dilated](dilate) by the stride, to the gradient
     /// of its input of `input_size`. The sources' channels come out with no gaps between them. It does not exist if the
     /// padding is as wide as the kernel.
     pub fn adjoint(&self, input_size: [usize; 2]) -> Option<Self> {
@@ -19,15 +19,15 @@ impl Conv {
     }
 
     /// The height and width of the output with its pixels a stride apart.
-    pub fn spread_size(&self) -> [usize; 2] {
+    pub fn dilated_size(&self) -> [usize; 2] {
         [0, 1].map(|axis| (self.size[axis] - 1) * self.stride[axis] + 1)
     }
 }
 
 /// Copies a map of the convolution's output size to `to`, with zeros between its pixels.
-pub fn spread_pixels(conv: &Conv, from: &[f32], to: &mut [f32]) {
+pub fn dilate(conv: &Conv, from: &[f32], to: &mut [f32]) {
     let depth = from.len() / (conv.size[0] * conv.size[1]);
-    let [_, width] = conv.spread_size();
+    let [_, width] = conv.dilated_size();
     to.fill(0.0);
     for (pixel, values) in from.chunks_exact(depth).enumerate() {
         let y = pixel / conv.size[1] * conv.stride[0];

@@ -1,7 +1,7 @@
 //! The backward pass of a convolution's gain, residual and bias.
 
 use super::blocks::PixelBlocks;
-use super::target::Target;
+use super::target::GradientTarget;
 use crate::kernels::buffer::padded;
 use crate::kernels::dispatch::dispatch_vector;
 use crate::kernels::engine::Engine;
@@ -12,10 +12,12 @@ use crate::kernels::simd::Vector;
 /// Multiplies `gradient` by `gain` and passes it on to `residual`. Returns its sum over the pixels, which is the
 /// gradient of the bias. `scratch` holds [`BLOCKS`](super::BLOCKS) padded pixels.
 pub fn output_gradient<'a>(
-    (engine, pool): (Engine, &mut Pool),
-    (gradient, channels): (&mut [f32], usize),
+    engine: Engine,
+    pool: &mut Pool,
+    gradient: &mut [f32],
+    channels: usize,
     gain: f32,
-    residual: Option<Target>,
+    residual: Option<GradientTarget>,
     scratch: &'a mut [f32],
 ) -> &'a [f32] {
     let stride = padded(channels);

@@ -9,9 +9,11 @@ mod prologue;
 mod target;
 mod weights;
 
-pub use adamw::{AdamW, sum_of_squares};
+pub use adamw::{AdamState, AdamW, sum_of_squares};
+pub use attention::AttentionMaps;
 pub use blocks::BLOCKS;
-pub use conv::spread_pixels;
+pub use conv::dilate;
 pub use epilogue::output_gradient;
-pub use prologue::{InputGradient, NormGradient};
-pub use target::Target;
+pub use prologue::{InputGradient, NormGradient, Normalisation};
+pub use target::GradientTarget;
+pub use weights::ConvImage;

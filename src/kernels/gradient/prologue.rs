@@ -2,22 +2,31 @@
 //! their results, so they are computed again from the sources.
 
 use super::blocks::{BLOCKS, PixelBlocks};
-use super::target::Target;
+use super::target::GradientTarget;
 use crate::kernels::buffer::{CACHE_LINE, map_len, padded};
 use crate::kernels::dispatch::dispatch_vector;
 use crate::kernels::engine::Engine;
 use crate::kernels::norm::group_spans;
 use crate::kernels::pointer::SharedMut;
 use crate::kernels::pool::Pool;
-use crate::kernels::prologue::{Input, Source};
+use crate::kernels::prologue::{Input, InputMap};
 use crate::kernels::simd::Vector;
 
 /// The gradient of an input before its SiLU, at the size of its sources.
 pub struct InputGradient<'a> {
     input: &'a Input<'a>,
     values: &'a [f32],
-    /// Two sums over the pixels for each padded channel: of the gradient, and of it times the normalised source.
-    pub sums: [&'a [f32]; 2],
+    /// For each padded channel, the gradient's sum over the pixels.
+    pub gradient_sums: &'a [f32],
+    /// Likewise, that of the gradient times the normalised source.
+    pub product_sums: &'a [f32],
+}
+
+/// The scale and shift of each padded channel that only normalise, without the learned affine map.
+#[derive(Clone, Copy)]
+pub struct Normalisation<'a> {
+    pub scale: &'a [f32],
+    pub shift: &'a [f32],
 }
 
 /// What a norm adds to its sources' gradient: `slope * source + offset`, for each padded channel.
@@ -32,15 +41,17 @@ impl<'a> InputGradient<'a> {
     }
 
     /// `gradient` is that of the input, or with `average` that of its 2x2 means. It has no gaps between the sources'
-    /// channels, and is followed by a spare cache line. `norm_scale` and `norm_shift` only normalise, without the
-    /// learned affine map.
+    /// channels, and is followed by a spare cache line.
     pub fn new(
-        (engine, pool): (Engine, &mut Pool),
+        engine: Engine,
+        pool: &mut Pool,
         input: &'a Input<'a>,
-        (gradient, average): (&[f32], bool),
-        [norm_scale, norm_shift]: [&[f32]; 2],
+        gradient: &[f32],
+        average: bool,
+        normalisation: Normalisation,
         scratch: &'a mut [f32],
     ) -> Self {
+        let Normalisation { scale: norm_scale, shift: norm_shift } = normalisation;
         input.check();
         let depth = input.depth();
         let [height, width] = input.source_size();
@@ -76,33 +87,32 @@ impl<'a> InputGradient<'a> {
             }));
         });
         blocks.reduce(sums, 2 * depth);
-        Self { input, values, sums: [&sums[..depth], &sums[depth..2 * depth]] }
+        Self { input, values, gradient_sums: &sums[..depth], product_sums: &sums[depth..2 * depth] }
     }
 
     /// Fills in `norm`, which starts as zeros, for a group norm that normalises with this scale and shift.
-    pub fn through_norm(&self, groups: usize, [norm_scale, norm_shift]: [&[f32]; 2], norm: &mut NormGradient) {
+    pub fn through_norm(&self, groups: usize, normalisation: Normalisation, norm: &mut NormGradient) {
         let sources = self.input.sources;
         let [height, width] = self.input.source_size();
-        let [gradient_sums, product_sums] = self.sums;
         let group_size = sources.iter().map(|source| source.channels).sum::<usize>() / groups;
         let count = (group_size * height * width) as f32;
         for group in 0..groups {
             let channels = || group_spans(sources, group, group_size).flat_map(|span| span.input_channels());
             let group_mean = |sums: &[f32]| channels().map(|at| self.input.scale[at] * sums[at]).sum::<f32>() / count;
-            let mean_gradient = group_mean(gradient_sums);
-            let mean_product = group_mean(product_sums);
+            let mean_gradient = group_mean(self.gradient_sums);
+            let mean_product = group_mean(self.product_sums);
             for at in channels() {
-                norm.slope[at] = -mean_product * norm_scale[at];
-                norm.offset[at] = -mean_gradient - mean_product * norm_shift[at];
+                norm.slope[at] = -mean_product * normalisation.scale[at];
+                norm.offset[at] = -mean_gradient - mean_product * normalisation.shift[at];
             }
         }
     }
 
     /// Writes the gradient of source number `index`.
-    pub fn source(&self, (engine, pool): (Engine, &mut Pool), index: usize, norm: &NormGradient, target: Target) {
+    pub fn source(&self, engine: Engine, pool: &mut Pool, index: usize, norm: &NormGradient, target: GradientTarget) {
         let input = self.input;
         let depth = input.depth();
-        let Source { values, channels, .. } = input.sources[index];
+        let InputMap { values, channels, .. } = input.sources[index];
         let padded_start: usize = input.sources[..index].iter().map(|source| padded(source.channels)).sum();
         let stride = padded(channels);
         assert_eq!(target.values.len(), values.len());

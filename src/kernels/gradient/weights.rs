@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::target::Target;
+use super::target::GradientTarget;
 use crate::kernels::buffer::{CACHE_LINE, map_len, padded};
 use crate::kernels::conv::transforms::{filter_matrix, transform_input, transform_output_gradient};
 use crate::kernels::conv::{Conv, tile_count};
@@ -109,24 +109,31 @@ fn product_stride(layout: Layout) -> usize {
     layout.panel * layout.panel + CACHE_LINE
 }
 
+/// One image's part in the gradient of a convolution's weights.
+pub struct ConvImage<'a> {
+    pub input: Input<'a>,
+    pub output_gradient: &'a [f32],
+}
+
 impl Conv {
     pub fn weight_gradient_scratch_len(&self, engine: Engine, threads: usize, images: usize) -> usize {
         let tiling = Tiling::new(self, engine.layout(), images);
         tiling.operands_len + threads * tiling.private_len
     }
 
-    /// Sums the weights' gradient over images, each of which is an input and its output's gradient.
+    /// Sums the weights' gradient over images.
     pub fn weight_gradient(
         &self,
-        (engine, pool): (Engine, &mut Pool),
-        images: &[(Input, &[f32])],
-        target: Target,
+        engine: Engine,
+        pool: &mut Pool,
+        images: &[ConvImage],
+        target: GradientTarget,
         scratch: &mut [f32],
     ) {
         let filters = &self.filters;
-        for (input, gradient) in images {
+        for ConvImage { input, output_gradient } in images {
             input.check_channels(&filters.inputs);
-            assert_eq!(gradient.len(), map_len(self.size, filters.outputs));
+            assert_eq!(output_gradient.len(), map_len(self.size, filters.outputs));
         }
         assert_eq!(target.values.len(), filters.count());
         assert!(!filters.transposed || filters.taps() == 1);
@@ -162,7 +169,7 @@ impl Conv {
 /// chunk of theirs, and `operands` and `out` must be writable for the tiling's length and for all the weights.
 struct Chunk<'a> {
     conv: &'a Conv,
-    images: &'a [(Input<'a>, &'a [f32])],
+    images: &'a [ConvImage<'a>],
     tiling: Tiling,
     /// Tiles are numbered through the whole batch.
     tiles: Range<usize>,
@@ -280,7 +287,7 @@ impl Chunk<'_> {
         let conv = self.conv;
         let side = self.tiling.side;
         for run in self.tile_runs() {
-            let (input, _) = &self.images[run.image];
+            let input = &self.images[run.image].input;
             let reader = input.reader::<V>(channel);
             let top = (run.row * side * conv.stride[0]).wrapping_sub(conv.padding[0]);
             // These are the tile's columns, transformed vertically. A tile shares two with its left neighbour.
@@ -334,7 +341,7 @@ impl Chunk<'_> {
         let stride = padded(self.conv.filters.outputs);
         let side = if N == 1 { 1 } else { N - 2 };
         for run in self.tile_runs() {
-            let (_, gradient) = self.images[run.image];
+            let gradient = self.images[run.image].output_gradient;
             let gradient = gradient.as_ptr().add(channel);
             for (index, tile_column) in run.columns.enumerate() {
                 // These are the tile's rows, transformed horizontally.

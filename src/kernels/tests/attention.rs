@@ -22,7 +22,7 @@ fn run(attention: &Attention, engine: Engine, threads: usize, inputs: &Qkv<Featu
     let query = stored(&inputs.query);
     let mut out = poisoned(query.len());
     let mut scratch = poisoned(attention.scratch_len(engine, threads));
-    let maps: [&[f32]; 3] = [&query, &stored(&inputs.key), &stored(&inputs.value)];
+    let maps = Qkv { query: &query[..], key: &stored(&inputs.key), value: &stored(&inputs.value) };
     attention.run(engine, &mut pool(threads), maps, &mut out, &mut scratch);
     out
 }

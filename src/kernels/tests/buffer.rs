@@ -3,14 +3,14 @@
 use crate::kernels::buffer::AlignedBuffer;
 use crate::kernels::engine::{Engine, InstructionSet};
 use crate::kernels::pool::Pool;
-use crate::kernels::prologue::{Input, Source};
+use crate::kernels::prologue::{Input, InputMap};
 use crate::kernels::resample::resample;
 
 #[test]
 fn one_file_cannot_back_two_buffers() {
     let file = tempfile::tempfile().unwrap();
-    let _first = AlignedBuffer::in_file(&file, 100).unwrap();
-    assert!(AlignedBuffer::in_file(&file, 100).is_err());
+    let _first = AlignedBuffer::in_file(file.try_clone().unwrap(), 100).unwrap();
+    assert!(AlignedBuffer::in_file(file, 100).is_err());
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn a_size_whose_length_wraps_around_is_refused() {
     let engine = Engine::new(InstructionSet::Portable, false, 0).unwrap();
     // Multiplied by 16 channels, this width wraps around to the length of one pixel.
     let width = usize::MAX / 16 + 2;
-    let sources = [Source { values: &[0.0; 16], channels: 16, moments: &[] }];
+    let sources = [InputMap { values: &[0.0; 16], channels: 16, moments: &[] }];
     let input = Input {
         sources: &sources,
         size: [1, width],

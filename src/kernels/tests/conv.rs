@@ -7,9 +7,9 @@ use proptest::sample::select;
 use super::reference::{self, FeatureMap};
 use super::support::*;
 use crate::kernels::buffer::padded;
-use crate::kernels::conv::{Algorithm, Conv, Filters, Output, Unpacked};
+use crate::kernels::conv::{Algorithm, Conv, Filters, Output, UnpackedWeights};
 use crate::kernels::engine::{Engine, InstructionSet};
-use crate::kernels::gradient::Target;
+use crate::kernels::gradient::{ConvImage, GradientTarget};
 use crate::kernels::layout::{Encoding, Word};
 
 /// An engine, and the encoding of a layer's weights if that is not the engine's own.
@@ -29,7 +29,7 @@ fn precisions(cache_bytes: usize) -> Vec<Precision> {
             add(Some(Encoding::I12));
         }
         if engine.layout().encoding.is_scaled() {
-            if engine.instructions().has_byte_products() {
+            if engine.instructions().has_int8() {
                 add(Some(Encoding::I8));
             }
             add(Some(Encoding::F32));
@@ -52,8 +52,8 @@ impl Precision {
 fn packed(filters: &Filters, engine: Engine, weights: &[f32]) -> Vec<Word> {
     let mut scratch = poisoned(filters.packing_scratch_len(2));
     let mut packed = poisoned(filters.packed_len(engine.layout()));
-    let unpacked = Unpacked { values: weights, factors: &filters.packed_factors(engine.layout(), weights) };
-    filters.pack((engine, &mut pool(2)), unpacked, &mut packed, &mut scratch);
+    let unpacked = UnpackedWeights { values: weights, factors: &filters.packed_factors(engine.layout(), weights) };
+    filters.pack(engine, &mut pool(2), unpacked, &mut packed, &mut scratch);
     packed
 }
 
@@ -83,7 +83,12 @@ fn conv_cases() -> impl Strategy<Value = ConvCase> {
     let winograd = |algorithm| Just(ConvCase { algorithm, kernel: [3, 3], stride: [1, 1] });
     let direct = (select(&[[1, 1], [3, 3], [2, 3]][..]), [1usize..3, 1usize..3])
         .prop_map(|(kernel, stride)| ConvCase { algorithm: Algorithm::Direct, kernel, stride });
-    prop_oneof![winograd(Algorithm::Doubled), winograd(Algorithm::Winograd2), winograd(Algorithm::Winograd4), direct]
+    prop_oneof![
+        winograd(Algorithm::UpsampleConv),
+        winograd(Algorithm::Winograd2),
+        winograd(Algorithm::Winograd4),
+        direct
+    ]
 }
 
 impl ConvCase {
@@ -114,7 +119,7 @@ proptest! {
         threads in 2usize..6,
         cache_bytes in select(&[1usize << 14, 1 << 20][..]),
     ) {
-        if conv_case.algorithm == Algorithm::Doubled {
+        if conv_case.algorithm == Algorithm::UpsampleConv {
             input_case.upsample = true;
             padding = [1, 1];
         }
@@ -229,9 +234,9 @@ proptest! {
             let run = |threads| input_case.with_input(engine, &mut pool(threads), |pool, input| {
                 let mut values = poisoned(conv.filters.count());
                 let mut scratch = poisoned(conv.weight_gradient_scratch_len(engine, threads, images));
-                let images: Vec<_> = gradients.iter().map(|gradient| (*input, &gradient[..])).collect();
-                let target = Target { values: &mut values, accumulate: false };
-                conv.weight_gradient((engine, pool), &images, target, &mut scratch);
+                let images: Vec<_> = gradients.iter().map(|values| ConvImage { input: *input, output_gradient: values }).collect();
+                let target = GradientTarget { values: &mut values, accumulate: false };
+                conv.weight_gradient(engine, pool, &images, target, &mut scratch);
                 values.resize(padded(values.len()), 0.0);
                 values
             });

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::reference::{self, FeatureMap};
 use super::support::*;
-use crate::kernels::norm::{measure, measured_len};
+use crate::kernels::norm::{compute_moments, moments_len};
 use crate::kernels::prologue::Input;
 use crate::kernels::resample::resample;
 
@@ -27,8 +27,8 @@ fn the_variance_survives_a_large_mean() {
     let map = (random((3, 20, 20), 1) + 300.0).mapv(|value| f64::from(value as f32));
     let values = stored(&map);
     for engine in engines(CACHE_BYTES) {
-        let mut moments = poisoned(measured_len(400, 3));
-        measure(engine, &mut pool(1), &values, 3, &mut moments);
+        let mut moments = poisoned(moments_len(400, 3));
+        compute_moments(engine, &mut pool(1), &values, 3, &mut moments);
         let expected = stored(&reference::group_norm(&map, 1, EPSILON.into()));
         let actual = normalised(engine, &values, &moments, 3);
         assert!(actual.iter().zip(expected).all(|(actual, expected)| (actual - expected).abs() < 2e-4));

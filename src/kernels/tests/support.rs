@@ -8,9 +8,9 @@ use super::reference::{self, FeatureMap};
 use crate::kernels::buffer::padded;
 use crate::kernels::engine::{Engine, InstructionSet};
 use crate::kernels::layout::Encoding;
-use crate::kernels::norm::{group_norm_affine, measure, measured_len};
+use crate::kernels::norm::{compute_moments, group_norm_affine, moments_len};
 use crate::kernels::pool::Pool;
-use crate::kernels::prologue::{Input, Source};
+use crate::kernels::prologue::{Input, InputMap};
 use crate::kernels::resample::resample;
 
 pub const EPSILON: f32 = 1e-5;
@@ -71,7 +71,7 @@ pub fn assert_close(engine: Engine, actual: &[f32], expected: &FeatureMap) {
 
 /// Calls `work` with an input that reads one stored map as it is.
 pub fn with_plain_input<R>(values: &[f32], channels: usize, size: [usize; 2], work: impl FnOnce(Input) -> R) -> R {
-    let sources = [Source { values, channels, moments: &[] }];
+    let sources = [InputMap { values, channels, moments: &[] }];
     let ones = vec![1.0; padded(channels)];
     let zeros = vec![0.0; padded(channels)];
     work(Input { sources: &sources, size, upsample: false, scale: &ones, shift: &zeros, silu: false })
@@ -81,7 +81,7 @@ pub fn with_plain_input<R>(values: &[f32], channels: usize, size: [usize; 2], wo
 pub fn normalised(engine: Engine, values: &[f32], moments: &[f32], channels: usize) -> Vec<f32> {
     let mut scale = vec![0.0; padded(channels)];
     let mut shift = vec![0.0; padded(channels)];
-    group_norm_affine(&[Source { values, channels, moments }], 1, EPSILON, &mut scale, &mut shift);
+    group_norm_affine(&[InputMap { values, channels, moments }], 1, EPSILON, &mut scale, &mut shift);
     let mut out = poisoned(values.len());
     with_plain_input(values, channels, [1, values.len() / padded(channels)], |input| {
         resample(engine, &mut pool(1), &Input { scale: &scale, shift: &shift, ..input }, false, &mut out);
@@ -149,11 +149,11 @@ impl InputCase {
         let values: Vec<_> = self.maps().iter().map(stored).collect();
         let pixels = self.source_size[0] * self.source_size[1];
         let mut moments: Vec<_> =
-            self.channels.iter().map(|&channels| poisoned(measured_len(pixels, channels))).collect();
+            self.channels.iter().map(|&channels| poisoned(moments_len(pixels, channels))).collect();
         let mut sources = Vec::new();
         for ((values, moments), &channels) in values.iter().zip(&mut moments).zip(&self.channels) {
-            measure(engine, pool, values, channels, moments);
-            sources.push(Source { values, channels, moments });
+            compute_moments(engine, pool, values, channels, moments);
+            sources.push(InputMap { values, channels, moments });
         }
         let depth = self.channels.iter().copied().map(padded).sum();
         let mut scale = vec![1.0; depth];

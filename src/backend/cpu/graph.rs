@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use tract_onnx::pb::{GraphProto, ModelProto, NodeProto, TensorProto};
 use tract_onnx::tract_hir::internal::*;
 
-use crate::backend::cpu::guard::{self, guarded};
-use crate::backend::cpu::operand::{Operand, Order};
-use crate::backend::cpu::program::Constant;
+use super::guard;
+use super::operand::{Operand, Order};
+use super::weight::Constant;
 use crate::bundle::onnx;
 
 /// The most values in one tensor. That admits the scores of attention on 512x512 latents, which are never stored.
@@ -29,84 +29,92 @@ pub struct Graph<'a> {
     constants: HashMap<String, Arc<Tensor>>,
 }
 
+/// A multiplication by a constant scalar.
+#[derive(Clone, Copy)]
+pub struct Scaling<'a> {
+    pub input: &'a str,
+    pub factor: f32,
+}
+
 impl<'a> Graph<'a> {
     /// Has tract infer the shapes. It sees the weights as inputs, so it reads none of them.
     pub fn analyse(model: &'a ModelProto) -> Result<Self> {
         let proto = model.graph.as_ref().context("it is empty")?;
-        let mut weightless = model.clone();
-        let graph = weightless.graph.get_or_insert_default();
-        for tensor in graph.initializer.extract_if(.., |tensor| onnx::is_external(tensor)) {
-            graph.input.push(onnx::value_info(
-                &tensor.name,
-                onnx::FLOAT,
-                onnx::shape(&tensor)?.0.into_iter().map(onnx::fixed),
-            ));
-        }
-        let computes = |name: &str| proto.node.iter().any(|node| node.output.iter().any(|output| output == name));
-        ensure!(proto.output.iter().all(|output| computes(&output.name)), "nothing computes its output");
-        if let Some(node) =
-            proto.node.iter().find(|node| node.output.is_empty() || node.input.is_empty() && node.attribute.is_empty())
-        {
-            bail!("its {} node `{}` lacks inputs or outputs", node.op_type, node.name);
-        }
-        for order in
-            proto.node.iter().filter(|node| is(node, "Transpose")).filter_map(|node| onnx::attribute(node, "perm"))
-        {
-            ensure!(
-                (0..order.ints.len() as i64).all(|axis| order.ints.contains(&axis)),
-                "a Transpose has the order {:?}",
-                order.ints
-            );
-        }
-        let mut parsed = guarded(|| tract_onnx::onnx().parse(&weightless, None))?;
+        let weightless = with_weights_as_inputs(model)?;
+        check_nodes(proto)?;
+        let mut parsed = guard::tract(|| tract_onnx::onnx().parse(&weightless, None))?;
         ensure!(parsed.unresolved_inputs.is_empty(), "nothing computes {:?}", parsed.unresolved_inputs);
         guard::analyse(&mut parsed.model)?;
 
-        let (mut shapes, mut constants) = (HashMap::new(), HashMap::new());
-        for (name, outlet) in parsed.outlets_by_name {
-            let fact = parsed.model.outlet_fact(outlet)?;
-            let shape = fact.shape.as_concrete_finite().ok().flatten().filter(|shape| !shape.contains(&0));
-            if let (Some(DatumType::F32), Some(shape)) = (fact.datum_type.concretize(), shape) {
-                let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size));
-                ensure!(
-                    len.is_some_and(|len| len <= MOST_VALUES),
-                    "its value `{name}` has the shape {shape:?}, which is past the limit of {MOST_VALUES} values"
-                );
-                shapes.insert(name.clone(), shape.to_vec());
-            }
-            let value = fact.value.concretize().and_then(|value| match value.datum_type() {
-                DatumType::TDim => Some(value.cast_to::<i64>().ok()?.into_owned().into()),
-                DatumType::F32 | DatumType::F64 | DatumType::I64 | DatumType::I32 | DatumType::Bool => Some(value),
-                _ => None,
-            });
-            constants.extend(value.map(|value| (name, value)));
-        }
-
-        let mut readers: HashMap<_, Vec<_>> = HashMap::new();
-        for node in proto.node.iter().filter(|node| !node.output.iter().all(|value| constants.contains_key(value))) {
-            onnx::reads(node).into_iter().for_each(|value| readers.entry(value).or_default().push(node));
-        }
-        Ok(Self {
+        let mut graph = Self {
             proto,
             opset: onnx::opset(model),
-            producers: proto
-                .node
-                .iter()
-                .flat_map(|node| node.output.iter().map(move |value| (value.as_str(), node)))
-                .collect(),
+            producers: HashMap::new(),
+            readers: HashMap::new(),
             initializers: proto.initializer.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect(),
-            readers,
-            shapes,
-            constants,
-        })
+            shapes: HashMap::new(),
+            constants: HashMap::new(),
+        };
+        for (name, outlet) in parsed.outlets_by_name {
+            graph.add_fact(name, parsed.model.outlet_fact(outlet)?)?;
+        }
+        for node in &proto.node {
+            graph.producers.extend(node.output.iter().map(|value| (value.as_str(), node)));
+            let is_folded = node.output.iter().all(|value| graph.constants.contains_key(value));
+            if !is_folded {
+                onnx::reads(node).into_iter().for_each(|value| graph.readers.entry(value).or_default().push(node));
+            }
+        }
+        Ok(graph)
+    }
+
+    /// Records what tract has inferred of the value `name`.
+    fn add_fact(&mut self, name: String, fact: &InferenceFact) -> Result<()> {
+        let shape = fact.shape.as_concrete_finite().ok().flatten().filter(|shape| !shape.contains(&0));
+        if let Some(shape) = shape.filter(|_| fact.datum_type.concretize() == Some(DatumType::F32)) {
+            let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size));
+            ensure!(
+                len.is_some_and(|len| len <= MOST_VALUES),
+                "its value `{name}` has the shape {shape:?}, which is past the limit of {MOST_VALUES} values"
+            );
+            self.shapes.insert(name.clone(), shape.to_vec());
+        }
+        let constant = fact.value.concretize().and_then(|value| match value.datum_type() {
+            DatumType::TDim => Some(value.cast_to::<i64>().ok()?.into_owned().into()),
+            DatumType::F32 | DatumType::F64 | DatumType::I64 | DatumType::I32 | DatumType::Bool => Some(value),
+            _ => None,
+        });
+        if let Some(constant) = constant {
+            self.constants.insert(name, constant);
+        }
+        Ok(())
     }
 
     pub fn nodes(&self) -> &'a [NodeProto] {
         &self.proto.node
     }
 
+    /// The shape of an `f32` value.
     pub fn shape(&self, value: &str) -> Option<&[usize]> {
         self.shapes.get(value).map(Vec::as_slice)
+    }
+
+    /// The number of elements in an `f32` value.
+    pub fn len(&self, value: &str) -> Option<usize> {
+        Some(self.shape(value)?.iter().product())
+    }
+
+    /// The number of elements in `value`, if it is one of the graph's `i64` inputs.
+    pub fn integer_input_len(&self, value: &str) -> Option<usize> {
+        let input = self.proto.input.iter().find(|input| input.name == value)?;
+        let declared = onnx::declared(input).filter(|declared| declared.data_type == onnx::INT64)?;
+        declared.dims.iter().map(onnx::fixed_size).product()
+    }
+
+    /// The order of a value that is one image.
+    pub fn image_order(&self, value: &str) -> Option<Order> {
+        let [channels, height, width] = self.image_shape(value)?;
+        Some(Order::planar(channels, height * width))
     }
 
     /// The channels, height and width of a value that is one image.
@@ -143,7 +151,8 @@ impl<'a> Graph<'a> {
 
     pub fn only_reader(&self, value: &str) -> Option<&'a NodeProto> {
         let is_output = self.proto.output.iter().any(|output| output.name == value);
-        if let ([reader], false) = (&self.readers.get(value)?[..], is_output) { Some(reader) } else { None }
+        let &[reader] = &self.readers.get(value)?[..] else { return None };
+        (!is_output).then_some(reader)
     }
 
     /// A weight or a folded constant, through any reshapes.
@@ -158,24 +167,25 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// If `node` multiplies or divides a value by a constant scalar: that value and the factor.
-    pub fn scaling<'n>(&self, node: &'n NodeProto) -> Option<(&'n str, f32)> {
+    /// What `node` does, if it multiplies or divides a value by a constant scalar.
+    pub fn scaling<'n>(&self, node: &'n NodeProto) -> Option<Scaling<'n>> {
         let scaling = match &node.input[..] {
-            [value, divisor] if is(node, "Div") => Some((value.as_str(), 1.0 / self.scalar(divisor)?)),
-            _ if is(node, "Mul") => either_way(node).find_map(|(value, factor)| Some((value, self.scalar(factor)?))),
-            _ => None,
+            [input, divisor] if is(node, "Div") => Scaling { input, factor: 1.0 / self.scalar(divisor)? },
+            _ if is(node, "Mul") => {
+                either_way(node).find_map(|(input, factor)| Some(Scaling { input, factor: self.scalar(factor)? }))?
+            }
+            _ => return None,
         };
-        scaling.filter(|(_, factor)| factor.is_normal())
+        scaling.factor.is_normal().then_some(scaling)
     }
 
     /// The input of a node that changes neither its elements nor their order.
-    fn reshaped<'n>(&self, node: &'n NodeProto) -> Option<&'n str> {
+    pub fn reshaped<'n>(&self, node: &'n NodeProto) -> Option<&'n str> {
         let input = match self.scaling(node) {
-            Some((input, 1.0)) => input,
+            Some(Scaling { input, factor: 1.0 }) => input,
             _ => node.input.first().filter(|_| RESHAPES.iter().any(|op| is(node, op)))?,
         };
-        let len = |value: &str| Some(self.shape(value)?.iter().product::<usize>());
-        (len(input)? == len(node.output.first()?)?).then_some(input)
+        (self.len(input)? == self.len(node.output.first()?)?).then_some(input)
     }
 
     pub fn before_reshapes<'n>(&self, mut value: &'n str) -> &'n str
@@ -218,6 +228,37 @@ impl<'a> Graph<'a> {
         };
         untransposed().unwrap_or(operand)
     }
+}
+
+fn with_weights_as_inputs(model: &ModelProto) -> Result<ModelProto> {
+    let mut weightless = model.clone();
+    let graph = weightless.graph.get_or_insert_default();
+    for tensor in graph.initializer.extract_if(.., |tensor| onnx::is_external(tensor)) {
+        let dims = onnx::shape(&tensor)?.into_iter().map(onnx::fixed);
+        graph.input.push(onnx::value_info(&tensor.name, onnx::FLOAT, dims));
+    }
+    Ok(weightless)
+}
+
+/// Refuses faults that tract lets through, and that the patterns do not expect.
+fn check_nodes(graph: &GraphProto) -> Result<()> {
+    let is_computed = |name: &String| graph.node.iter().any(|node| node.output.contains(name));
+    ensure!(graph.output.iter().all(|output| is_computed(&output.name)), "nothing computes its output");
+    for node in &graph.node {
+        let is_empty = node.output.is_empty() || node.input.is_empty() && node.attribute.is_empty();
+        ensure!(!is_empty, "its {} node `{}` lacks inputs or outputs", node.op_type, node.name);
+        if let Some(perm) = onnx::attribute(node, "perm").filter(|_| is(node, "Transpose")) {
+            let is_permutation = (0..perm.ints.len() as i64).all(|axis| perm.ints.contains(&axis));
+            ensure!(is_permutation, "a Transpose has the order {:?}", perm.ints);
+        }
+    }
+    Ok(())
+}
+
+/// A name for a value within `node`, such as a norm's result before its scale. A pattern may read it as a map, if some
+/// operator's `match_value` computes it.
+pub fn inner_value(node: &NodeProto) -> String {
+    format!("{}/fewstep_inner", node.output[0])
 }
 
 /// Whether `node` is the standard operator `op`.

@@ -1,0 +1,34 @@
+//! A convolution's parts.
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend::cpu::operand::MapId;
+use crate::backend::cpu::operator::prologue::Prologue;
+use crate::backend::cpu::weight::{ByChannel, Form, Weight};
+use crate::kernels::{Conv, Filters};
+
+/// `(conv(prologue) + biases + residual) * gain`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ConvOp {
+    pub prologue: Prologue,
+    pub conv: Conv,
+    pub weights: Weight,
+    pub biases: Vec<ByChannel>,
+    pub residual: Option<MapId>,
+    pub gain: f32,
+    /// Whether its rounding errors would count for so much that `half` runs it in `f32`.
+    pub is_sensitive: bool,
+}
+
+impl ConvOp {
+    /// Changes the filters both where they are multiplied and where they are packed.
+    pub fn change_filters(&mut self, change: impl FnOnce(&mut Filters)) {
+        change(&mut self.conv.filters);
+        self.weights.form = Form::Filters(self.conv.filters.clone());
+    }
+
+    /// The convolution, on the same weights, that gives the gradient of this one's input.
+    pub fn adjoint(&self) -> Option<Conv> {
+        self.conv.adjoint(self.prologue.size)
+    }
+}
