@@ -19,7 +19,9 @@ impl Denoiser for TwoLevels {
 
 fn main() -> anyhow::Result<()> {
     let mut schedule = ScheduleConfig::default();
-    (schedule.beta_start, schedule.beta_end, schedule.prediction_type) = (BETA, BETA, Prediction::Sample);
+    schedule.beta_start = BETA;
+    schedule.beta_end = BETA;
+    schedule.prediction_type = Prediction::Sample;
     let request = Request { sampler: Sampler::Ddim, steps: Some(200), ..Request::default() };
     println!("{:.1}", fewstep::sample(&mut TwoLevels, &schedule, [1, 4, 4], &request)?);
     Ok(())

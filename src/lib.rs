@@ -9,51 +9,72 @@
 //! # anyhow::Ok(())
 //! ```
 //!
+//! A [`Model`] never changes. A [`Session`] holds the threads and the compiled networks that run it, and serves one
+//! [`Request`] after another. The `fewstep` command uses nothing but what is public here.
+//!
 //! Nothing is printed; a [`Progress`] hears how the work goes. Errors are [`anyhow::Error`]s, whose
 //! `is` method tells an [`InvalidRequest`], an [`Interrupted`] and a [`NotFinite`] from other failures.
+//! They name the [`Field`] at fault, and [`describe`] spells that as a front end would.
 //!
 //! | Feature, each on by default | What it adds |
 //! |---|---|
-//! | `cli` | The `fewstep` binary, with `tune`, `bench` and `export` |
+//! | `cli` | The `fewstep` binary |
 //! | `download` | Models from the Hugging Face hub; without it there is no network code |
 //! | `ort` | The back ends on ONNX Runtime |
+//! | `photo` | Reading pictures |
 //! | `text` | Models that take a prompt |
 //! | `train` | `finetune` |
+//! | `tune` | `Tuner` |
 
 #![deny(missing_docs, unsafe_code)]
 // What only a left-out feature calls is dropped by the linker. The build with all of them checks for dead code.
 #![cfg_attr(
-    not(all(feature = "cli", feature = "download", feature = "ort", feature = "train")),
+    not(all(feature = "download", feature = "ort", feature = "train", feature = "tune")),
     allow(dead_code, unused_imports)
 )]
 
 mod backend;
 mod bundle;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
+mod checkpoint;
 mod error;
 mod export;
+mod family;
+pub mod files;
 mod kernels;
+pub mod picture;
 mod pipeline;
 mod process;
 mod progress;
 mod sampler;
+mod tensor;
 #[cfg(feature = "train")]
 mod train;
-#[cfg(feature = "cli")]
+#[cfg(feature = "tune")]
 mod tune;
 
-pub use backend::{Backend, DeviceOptions, Precision};
-pub use bundle::{Defaults, Latent, Manifest, Text};
-pub use error::{Interrupted, InvalidRequest, NotFinite};
-pub use export::ScheduleOptions;
+/// The user's cache.
+pub mod cache {
+    pub use crate::bundle::cache::{file_key, key, recall_path, remember_path};
+    pub use crate::pipeline::cache_folders as folders;
+}
+
+pub use backend::{Backend, CpuInfo, DeviceOptions, LayerCost, Precision};
+pub use bundle::{ComponentInfo, Defaults, Dim, ElementType, InputPort, Latent, Manifest, Port, Ports, Scope, Text};
+pub use error::{Field, Interrupted, InvalidRequest, Message, NotFinite, Spelling, describe};
+pub use export::Adapter;
+pub use family::Fact;
 pub use kernels::InstructionSet;
-pub use pipeline::{DEFAULT_MODEL, LoadOptions, Model, Preview, Request, sample, save_png};
+pub use picture::save_png;
+pub use pipeline::{
+    BenchOptions, DEFAULT_MODEL, ExportOptions, LoadOptions, Model, ModelInfo, Preview, Request, ResolvedRequest,
+    ScheduleOptions, Session, Timing, Watcher, export, export_diffusers, inspect, sample,
+};
 pub use process::{BetaSchedule, Prediction, ScheduleConfig, Spacing, VarianceType};
 pub use progress::{Canceller, Event, Progress, Stage};
-pub use sampler::{Denoiser, Sampler, Variance};
+pub use sampler::{Denoiser, Sampler, SamplerConfig, Variance};
 #[cfg(feature = "train")]
 pub use train::{Process, Trained, Training, finetune};
+#[cfg(feature = "tune")]
+pub use tune::{SolverOptions, SolverScores, Tuner};
 /// The crates whose types this one takes and returns.
 pub use {anyhow, ndarray};

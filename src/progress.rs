@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::Interrupted;
+use anyhow::Result;
+
+use crate::error::{Interrupted, Message, Spelling};
 
 /// A part of the work that takes long enough to show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +52,16 @@ pub enum Event<'a> {
 
 /// A receiver of [`Event`]s. The default one ignores them.
 #[derive(Clone)]
-pub struct Progress(Arc<dyn Fn(Event) + Send + Sync>, Canceller);
+pub struct Progress {
+    receiver: Arc<dyn Fn(Event) + Send + Sync>,
+    spelling: Option<Spelling>,
+    canceller: Canceller,
+    /// That of the request which is being served.
+    request_canceller: Option<Canceller>,
+}
 
-/// Stops the work that reports to a [`Progress`], from any thread. That work then fails with
-/// [`Interrupted`], and so does all later work that reports there.
+/// Stops work from any thread: one [`Request`](crate::Request), or all that reports to a [`Progress`]. That work
+/// then fails with [`Interrupted`], and so does all later work under the same canceller. Clones act as one.
 #[derive(Clone, Debug, Default)]
 pub struct Canceller(Arc<AtomicBool>);
 
@@ -62,39 +70,60 @@ impl Canceller {
     pub fn cancel(&self) -> bool {
         self.0.swap(true, Ordering::Relaxed)
     }
+
+    fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 impl Progress {
     /// Passes each event to `receiver`.
     pub fn new(receiver: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(receiver), Canceller::default())
+        Self { receiver: Arc::new(receiver), spelling: None, canceller: Canceller::default(), request_canceller: None }
+    }
+
+    /// Has notes write fields as `spelling` does.
+    pub fn with_spelling(self, spelling: Spelling) -> Self {
+        Self { spelling: Some(spelling), ..self }
     }
 
     /// What stops the work that reports here.
     pub fn canceller(&self) -> Canceller {
-        self.1.clone()
+        self.canceller.clone()
     }
 
-    pub(crate) fn check(&self) -> anyhow::Result<()> {
-        if self.1.0.load(Ordering::Relaxed) { Err(Interrupted.into()) } else { Ok(()) }
+    /// Sends the receiver a sentence for the user.
+    pub fn note(&self, note: impl Into<Message>) {
+        let note = note.into();
+        match self.spelling {
+            Some(spelling) => (self.receiver)(Event::Note(&note.spelled(spelling))),
+            None => (self.receiver)(Event::Note(&note)),
+        }
+    }
+
+    /// The same receiver, for work that `request` can stop too. With `None` it outlasts any request.
+    pub(crate) fn for_request(&self, request: Option<&Canceller>) -> Self {
+        Self { request_canceller: request.cloned(), ..self.clone() }
+    }
+
+    /// Fails if the work is cancelled.
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_cancelled = self.request_canceller.iter().chain([&self.canceller]).any(Canceller::is_cancelled);
+        if is_cancelled { Err(Interrupted.into()) } else { Ok(()) }
     }
 
     pub(crate) fn advance(&self, stage: Stage, done: usize, total: usize) {
-        self.0(Event::Advanced { stage, done: done as u64, total: total as u64 });
+        (self.receiver)(Event::Advanced { stage, done: done as u64, total: total as u64 });
     }
 
     /// Advances, and fails if the work is cancelled.
-    pub(crate) fn go_on(&self, stage: Stage, done: usize, total: usize) -> anyhow::Result<()> {
+    pub(crate) fn go_on(&self, stage: Stage, done: usize, total: usize) -> Result<()> {
         self.advance(stage, done, total);
         self.check()
     }
 
     pub(crate) fn loss(&self, loss: f64) {
-        self.0(Event::Loss(loss));
-    }
-
-    pub(crate) fn note(&self, text: &str) {
-        self.0(Event::Note(text));
+        (self.receiver)(Event::Loss(loss));
     }
 }
 

@@ -11,7 +11,7 @@ wait "$installing"
 
 builds=$(realpath "${CARGO_TARGET_DIR:-target}")
 XDG_CACHE_HOME=$builds/test-cache cargo test --release --locked
-for example in "generate tests/fixtures/bundle-v1 $builds/example.png" "watch tests/fixtures/bundle-v1" own_denoiser; do
+for example in "generate tests/fixtures/bundle-v1 $builds/example.png" {watch,session}" tests/fixtures/bundle-v1" own_denoiser; do
   read -r name model output <<<"$example"
   XDG_CACHE_HOME=$builds/test-cache "$builds/release/examples/$name" ${model:+"$model"} ${output:+"$output"} >/dev/null
 done

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
-use crate::error::require;
+use crate::error::{Field, message, require};
 use crate::kernels::InstructionSet;
 
 const MOST_THREADS: usize = 1024;
@@ -26,6 +26,12 @@ pub enum Backend {
     Webgpu,
 }
 
+impl Backend {
+    pub(crate) fn is_nvidia(self) -> bool {
+        matches!(self, Self::Cuda | Self::Tensorrt)
+    }
+}
+
 /// The arithmetic of the network's matrix products.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumMessage, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
@@ -38,51 +44,41 @@ pub enum Precision {
     F32,
     /// The fastest 16-bit arithmetic of the device.
     Half,
-    /// Bytes in the layers that bear them, and half in the others.
+    /// 8-bit products, except in the layers that are sensitive to them, which use half.
     Int8,
 }
 
 /// Where and how a model runs. Start from `DeviceOptions::default()`, since fields may be added.
 #[derive(Clone, Debug, Default)]
-#[cfg_attr(feature = "cli", derive(clap::Args))]
-#[cfg_attr(feature = "cli", command(next_help_heading = "Device"))]
 pub struct DeviceOptions {
-    /// What runs the network
-    #[cfg_attr(feature = "cli", arg(long, default_value_t, value_name = "NAME"))]
+    /// What runs the network.
     pub backend: Backend,
-    /// The arithmetic of the network
-    #[cfg_attr(feature = "cli", arg(long, default_value_t, value_name = "NAME"))]
+    /// The arithmetic of the network.
     pub precision: Precision,
-    /// CPU threads [default: one for each core]
-    #[cfg_attr(feature = "cli", arg(short, long, value_name = "N"))]
+    /// CPU threads, if not one for each core.
     pub threads: Option<usize>,
-    /// The CPU instructions to use [default: the fastest that this CPU has]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
+    /// The CPU instructions to use, if not the fastest that this CPU has.
     pub instructions: Option<InstructionSet>,
-    /// Hold only the running layer's weights, and keep large feature maps on the disk [default: when the model would not fit]
-    #[cfg_attr(feature = "cli", arg(long))]
+    /// Whether to hold only the running layer's weights, and keep large feature maps on the disk. That also
+    /// happens when the model would not fit.
     pub low_memory: bool,
 }
 
 impl DeviceOptions {
     pub(crate) fn check(&self) -> Result<()> {
         let threads = self.thread_count();
-        require!((1..=MOST_THREADS).contains(&threads), "--threads is {threads}, but must be from 1 to {MOST_THREADS}");
         require!(
-            self.instructions.is_none() || self.backend == Backend::Cpu,
-            "--instructions applies to --backend cpu, not {}",
-            self.backend
+            (1..=MOST_THREADS).contains(&threads),
+            Field::Threads,
+            " is {threads}, but must be from 1 to {MOST_THREADS}"
         );
-        require!(
-            self.precision != Precision::Int8 || self.backend == Backend::Cpu,
-            "--precision int8 applies to --backend cpu, not {}",
-            self.backend
-        );
-        require!(
-            !self.low_memory || self.backend == Backend::Cpu,
-            "--low-memory applies to --backend cpu, not {}",
-            self.backend
-        );
+        let backend = self.backend;
+        if backend != Backend::Cpu {
+            let only_cpu = message!(" applies to ", Field::Backend, " cpu, not {backend}");
+            require!(self.instructions.is_none(), Field::Instructions, only_cpu);
+            require!(self.precision != Precision::Int8, Field::Precision, " int8", only_cpu);
+            require!(!self.low_memory, Field::LowMemory, only_cpu);
+        }
         Ok(())
     }
 

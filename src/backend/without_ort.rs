@@ -2,13 +2,14 @@
 
 use anyhow::{Result, bail};
 
-use super::{Backend, DeviceOptions, Network, Precision};
-use crate::Progress;
-use crate::bundle::Component;
-use crate::bundle::onnx::Signature;
+use super::network::Network;
+use super::options::{Backend, DeviceOptions, Precision};
+use crate::bundle::{Component, Signature};
+use crate::error::{Field, message};
+use crate::progress::Progress;
 
 fn refuse<T>(backend: Backend) -> Result<T> {
-    bail!("--backend {backend} needs the `ort` feature, which this fewstep was built without")
+    bail!(message!(Field::Backend, " {backend} needs the `ort` feature, which this fewstep was built without"))
 }
 
 pub fn probe(backend: Backend) -> Result<String> {

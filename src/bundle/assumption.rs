@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Field, Message, message};
+
 /// A guess, which is named on every run. Options that state the schedule replace the guesses about it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,13 +28,36 @@ impl Assumption {
     }
 
     /// What was guessed, and how to say otherwise.
-    pub fn note(&self) -> String {
+    pub fn note(&self) -> Message {
         match self {
-            Self::Betas | Self::MissingScheduler => "the model has no schedule, so DDPM's linear betas from 0.0001 to 0.02 are assumed where no option changes them; --scheduler-config states them, as do --beta-schedule, --beta-start and --beta-end together".into(),
-            Self::Prediction => "the network is assumed to predict the noise (epsilon); --prediction states what it predicts".into(),
-            Self::WholeTimesteps => "this graph takes whole timesteps, so fractional ones are rounded; export it with a float timestep for the best images".into(),
-            Self::KnownModel(id) => format!("from its name, the model is assumed to take the settings of {id}; --steps, --sampler and --cfg-scale change them"),
-            Self::AdapterScale => "the adapter has no adapter_config.json beside it, so its alpha is assumed to equal its rank; put that file there".into(),
+            Self::Betas | Self::MissingScheduler => message!(
+                "the model has no schedule, so DDPM's linear betas from 0.0001 to 0.02 are assumed where no option changes them; ",
+                Field::SchedulerConfig,
+                " states them, as do ",
+                Self::beta_fields(),
+                " together"
+            ),
+            Self::Prediction => message!(
+                "the network is assumed to predict the noise (epsilon); ",
+                Field::Prediction,
+                " states what it predicts"
+            ),
+            Self::WholeTimesteps => message!(
+                "this graph takes whole timesteps, so fractional ones are rounded; export it with a float timestep for the best images"
+            ),
+            Self::KnownModel(id) => message!(
+                "from its name, the model is assumed to take the settings of {id}; ",
+                Message::list(&[Field::Steps, Field::Sampler, Field::CfgScale]),
+                " change them"
+            ),
+            Self::AdapterScale => message!(
+                "the adapter has no adapter_config.json beside it, so its alpha is assumed to equal its rank; put that file there"
+            ),
         }
+    }
+
+    /// The fields that together state the noise levels.
+    pub fn beta_fields() -> Message {
+        Message::list(&[Field::BetaSchedule, Field::BetaStart, Field::BetaEnd])
     }
 }

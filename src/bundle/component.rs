@@ -1,79 +1,93 @@
 //! One of a bundle's networks: a graph and its weights.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use anyhow::{Context, Result};
-use memmap2::Mmap;
+use anyhow::{Context, Result, ensure};
 use prost::Message;
-use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
-use tract_onnx::pb::ModelProto;
+use tract_onnx::pb::{ModelProto, TensorProto};
 
-use super::cache::Damaged;
-use super::{Weights, files, onnx};
+use super::cache::{self, Damaged};
+use super::manifest::ComponentInfo;
+use super::{names, onnx, stored_weights};
+use crate::files::{self, FileStamp, MappedFile};
+use crate::tensor::{MappedTensor, TensorMap};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumMessage, IntoStaticStr, VariantArray)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Role {
-    Denoiser,
-    Encoder,
-    Decoder,
-    Text,
-}
-
-impl Role {
-    pub fn graph_file(self) -> String {
-        format!("{self}.onnx")
-    }
-
-    pub fn weights_file(self) -> String {
-        format!("{self}.weights")
-    }
-}
+/// The files outside a cached bundle, by the `location` that its graph gives them.
+pub type Sources = BTreeMap<String, PathBuf>;
 
 #[derive(Clone, Debug)]
 pub struct Component {
     pub folder: PathBuf,
-    pub role: Role,
-    /// What the manifest says that the weights' hash is.
-    pub hash: String,
-    /// The graph and the weights as they were when the manifest was read. A packed bundle runs without the weights.
-    opened: Arc<[(String, Option<File>); 2]>,
-    /// Set once the weights are known to have the hash.
-    verified: Arc<OnceLock<()>>,
+    pub name: String,
+    pub info: ComponentInfo,
     /// Whether it was made for the cache, and so can be made again.
     pub(super) is_cached: bool,
+    files: Arc<OpenFiles>,
+}
+
+/// The files as they were when the manifest was read, whatever training puts in their place.
+#[derive(Debug)]
+struct OpenFiles {
+    graph: Option<File>,
+    /// A packed bundle runs without it.
+    weights: Option<File>,
+    /// Opened when the weights are first read, and then kept, so that moving or deleting them ends no run.
+    sources: OnceLock<Vec<OpenSource>>,
+    /// The stamps that the weights' files had when they were last found to have the manifest's hash.
+    verified: Mutex<Option<Vec<FileStamp>>>,
+}
+
+#[derive(Debug)]
+struct OpenSource {
+    location: String,
+    path: PathBuf,
+    file: File,
+}
+
+/// What to say when one of a bundle's files cannot be used.
+pub fn damaged(path: &Path) -> String {
+    format!("{} is missing or damaged; copy or export the bundle again", path.display())
 }
 
 impl Component {
-    pub(super) fn open(folder: &Path, role: Role, hash: &str) -> Self {
-        let opened =
-            [role.graph_file(), role.weights_file()].map(|name| (name.clone(), File::open(folder.join(name)).ok()));
-        Self {
-            folder: folder.into(),
-            role,
-            hash: hash.into(),
-            opened: opened.into(),
-            verified: Arc::default(),
-            is_cached: false,
-        }
+    pub(super) fn open(folder: &Path, name: &str, info: &ComponentInfo) -> Self {
+        let files = OpenFiles {
+            graph: File::open(folder.join(names::graph_file(name))).ok(),
+            weights: File::open(folder.join(names::weights_file(name))).ok(),
+            sources: OnceLock::new(),
+            verified: Mutex::default(),
+        };
+        Self { folder: folder.into(), name: name.into(), info: info.clone(), is_cached: false, files: files.into() }
     }
 
-    pub(super) fn opened(&self, name: &str) -> Option<&File> {
-        self.opened.iter().find(|(own, _)| own == name)?.1.as_ref()
+    pub fn graph_path(&self) -> PathBuf {
+        self.folder.join(names::graph_file(&self.name))
     }
 
-    pub(super) fn map(&self, name: &str) -> Result<Mmap> {
-        let path = self.folder.join(name);
-        // Trying again gives the system's own reason.
-        let mapping = self.opened(name).map_or_else(|| files::map(&path), |file| files::map_open(file, &path));
-        mapping.map_err(|error| self.blame(name, error))
+    fn weights_path(&self) -> PathBuf {
+        self.folder.join(names::weights_file(&self.name))
     }
 
-    /// Says of an error that one of its files is at fault, in the form that has a cached bundle made again.
-    fn blame(&self, file: &str, error: anyhow::Error) -> anyhow::Error {
-        let message = self.damaged(file);
+    fn sources_path(&self) -> PathBuf {
+        self.folder.join(names::sources_file(&self.name))
+    }
+
+    /// Whether all its weights lie in its own folder.
+    pub fn is_self_contained(&self) -> bool {
+        !self.sources_path().exists()
+    }
+
+    /// What to say when its graph cannot be used.
+    pub fn damaged_graph(&self) -> String {
+        damaged(&self.graph_path())
+    }
+
+    /// Says of an error that a file is at fault, in the form that has a cached bundle made again.
+    fn blame(&self, path: &Path, error: anyhow::Error) -> anyhow::Error {
+        let message = damaged(path);
         if self.is_cached {
             error.context(Damaged { folder: self.folder.clone(), message })
         } else {
@@ -83,46 +97,96 @@ impl Component {
 
     /// Fails if training has replaced the files, for a runtime that has opened them by their names.
     pub fn check_unchanged(&self) -> Result<()> {
-        let modified = |metadata: std::io::Result<std::fs::Metadata>| metadata.ok()?.modified().ok();
-        let is_same = |(name, file): &(String, Option<File>)| {
-            file.as_ref().is_none_or(|file| modified(file.metadata()) == modified(self.folder.join(name).metadata()))
-        };
-        anyhow::ensure!(
-            self.opened.iter().all(is_same),
-            "{} was replaced after it was opened; load it again",
-            self.folder.display()
-        );
+        for (file, path) in [(&self.files.graph, self.graph_path()), (&self.files.weights, self.weights_path())] {
+            let Some(file) = file else { continue };
+            let stamp = FileStamp::of(&file.metadata()?);
+            let is_same = path.metadata().is_ok_and(|metadata| FileStamp::of(&metadata) == stamp);
+            ensure!(is_same, "{} was replaced after it was opened; load it again", self.folder.display());
+        }
         Ok(())
     }
 
-    /// What to say when one of its files cannot be used.
-    pub fn damaged(&self, file: &str) -> String {
-        format!("{} is missing or damaged; copy or export the bundle again", self.folder.join(file).display())
+    pub fn graph_bytes(&self) -> Result<MappedFile> {
+        let path = self.graph_path();
+        map_opened(self.files.graph.as_ref(), &path).map_err(|error| self.blame(&path, error))
     }
 
-    pub fn graph_path(&self) -> PathBuf {
-        self.folder.join(self.role.graph_file())
+    /// The graph as other runtimes read it, with each weight in its stored type.
+    pub fn stored_graph(&self) -> Result<ModelProto> {
+        let model = ModelProto::decode(&*self.graph_bytes()?).ok();
+        let is_sound = |model: &ModelProto| model.graph.as_ref().is_some_and(|graph| !onnx::has_nested_external(graph));
+        model.filter(is_sound).with_context(|| self.damaged_graph())
     }
 
-    pub fn graph_bytes(&self) -> Result<Mmap> {
-        self.map(&self.role.graph_file())
-    }
-
+    /// The graph as if all its weights were `f32`. Their values are in [`Self::weights`].
     pub fn graph(&self) -> Result<ModelProto> {
-        let model = ModelProto::decode(&*self.graph_bytes()?)
-            .ok()
-            .filter(|model| model.graph.as_ref().is_some_and(|graph| !onnx::has_nested_external(graph)));
-        model.with_context(|| self.damaged(&self.role.graph_file()))
+        let mut model = self.stored_graph()?;
+        stored_weights::remove_casts(model.graph.get_or_insert_default());
+        Ok(model)
     }
 
-    /// The weights, checked against the manifest's hash on the first call.
-    pub fn weights(&self) -> Result<Weights> {
-        let file = self.role.weights_file();
-        let graph = self.graph()?.graph.unwrap_or_default();
-        let weights = Weights::new(self.map(&file)?, &file, &graph.initializer).and_then(|weights| {
-            let is_intact = self.verified.get().is_some() || weights.hash() == self.hash;
-            is_intact.then_some(weights).context("the weights differ from the manifest's hash")
-        });
-        weights.inspect(|_| _ = self.verified.set(())).map_err(|error| self.blame(&file, error))
+    /// The weights. They are checked against the manifest's hash on the first call, and when their files have changed.
+    pub fn weights(&self) -> Result<TensorMap> {
+        let initializers = self.stored_graph()?.graph.unwrap_or_default().initializer;
+        // A stranger's bundle must not have us read files from elsewhere.
+        ensure!(
+            self.is_self_contained() || self.is_cached || cache::holds(&self.folder),
+            "{} was taken from the cache, where it referred to its checkpoint's files; export that checkpoint instead",
+            self.folder.display()
+        );
+        let weights = self.map_weights(&initializers).and_then(|weights| self.verify(weights));
+        weights.map_err(|error| self.blame(&self.weights_path(), error))
+    }
+
+    fn map_weights(&self, initializers: &[TensorProto]) -> Result<TensorMap> {
+        let own = map_opened(self.files.weights.as_ref(), &self.weights_path())?;
+        let mut mapped = BTreeMap::from([(names::weights_file(&self.name), Arc::new(own))]);
+        for source in self.open_sources()? {
+            mapped.insert(source.location.clone(), Arc::new(MappedFile::new(&source.file, &source.path)?));
+        }
+        let mut weights = TensorMap::default();
+        for tensor in initializers.iter().filter(|tensor| onnx::is_external(tensor)) {
+            let shape = onnx::shape(tensor)?;
+            let locate = || {
+                let file = mapped.get(onnx::external_field(tensor, "location")?)?;
+                let offset = onnx::external_field(tensor, "offset")?.parse().ok()?;
+                MappedTensor::new(file, offset, onnx::dtype(tensor.data_type)?, shape)
+            };
+            let located = locate().with_context(|| format!("tensor `{}` does not lie within its file", tensor.name))?;
+            weights.insert(stored_weights::weight_name(tensor).into(), located);
+        }
+        Ok(weights)
+    }
+
+    fn open_sources(&self) -> Result<&[OpenSource]> {
+        if let Some(opened) = self.files.sources.get() {
+            return Ok(opened);
+        }
+        let mut opened = Vec::new();
+        if !self.is_self_contained() {
+            let sources: Sources = files::parse(files::read_json(&self.sources_path())?)?;
+            for (location, path) in sources {
+                opened.push(OpenSource { location, file: files::open(&path)?, path });
+            }
+        }
+        Ok(self.files.sources.get_or_init(|| opened))
+    }
+
+    fn verify(&self, weights: TensorMap) -> Result<TensorMap> {
+        let stamps = Some(weights.files().iter().map(|file| file.stamp()).collect());
+        let mut verified = self.files.verified.lock().unwrap_or_else(PoisonError::into_inner);
+        if *verified != stamps {
+            ensure!(weights.hash() == self.info.weights_hash, "the weights differ from the manifest's hash");
+            *verified = stamps;
+        }
+        Ok(weights)
+    }
+}
+
+fn map_opened(file: Option<&File>, path: &Path) -> Result<MappedFile> {
+    match file {
+        Some(file) => MappedFile::new(file, path),
+        // Trying again gives the system's own reason.
+        None => files::map(path),
     }
 }

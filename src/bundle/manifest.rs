@@ -1,19 +1,20 @@
-//! `fewstep.json`.
+//! What a bundle says about its model.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::onnx::Signature;
-use super::{Assumption, checksum};
-use super::{CONTEXT, IMAGE, LATENT, PREDICTION, Role, SAMPLE, TIMESTEP, TOKENS, Written, files, head_output};
-use crate::Progress;
+use super::assumption::Assumption;
+use super::names::{self, DECODER, DENOISER, IMAGE, PREDICTION, SAMPLE};
+use super::ports::{self, Ports, Sizes};
+use super::signature::Signature;
+use crate::error::{Message, message};
 use crate::process::{Schedule, ScheduleConfig};
+use crate::progress::Progress;
 use crate::sampler::{Sampler, Variance};
 
-const FORMAT_VERSION: u64 = 2;
+pub const FORMAT_VERSION: u64 = 3;
 const LONGEST_SIDE: usize = 4096;
 const MOST_CHANNELS: usize = 1024;
 const WIDEST_TEXT: usize = 1 << 14;
@@ -22,18 +23,22 @@ const WIDEST_TEXT: usize = 1 << 14;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Manifest {
-    /// The version of the bundle format.
+    /// The version of the bundle format that it was stored in.
     pub format_version: u64,
     /// The hub id, or the name of the file or folder, that the model came from.
     pub name: String,
+    /// The kind of model, which decides how it is conditioned.
+    pub family: String,
     /// The channels, height and width of the images that it was trained on.
     pub sample_shape: [usize; 3],
     /// What a height or width must be a multiple of. Absent if the graph takes one size only.
     pub size_multiple: Option<usize>,
-    /// The number of weights.
+    /// The number of the denoiser's weights.
     pub parameters: usize,
-    /// BLAKE3 of the weights' names and values.
+    /// The hash that tables and training runs know the model by, which is that of the denoiser's weights.
     pub weights_hash: String,
+    /// Its networks by name. There is always a `denoiser`.
+    pub components: BTreeMap<String, ComponentInfo>,
     /// The forward process that it was trained on.
     pub schedule: ScheduleConfig,
     /// The variances that its denoiser has a head for.
@@ -42,7 +47,7 @@ pub struct Manifest {
     /// Its autoencoder, if it denoises latents. `sample_shape` and `size_multiple` are then theirs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub latent: Option<Latent>,
-    /// Its text encoder, if it takes a prompt.
+    /// How it reads a prompt, if it takes one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub text: Option<Text>,
     /// How a model that takes a prompt, or a distilled one, is meant to be sampled.
@@ -52,29 +57,22 @@ pub struct Manifest {
     pub(crate) assumed: Vec<Assumption>,
 }
 
-/// The whole of `fewstep.json` but its checksum.
-#[derive(Serialize)]
-pub(super) struct StoredManifest {
+/// What a bundle says about one of its networks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ComponentInfo {
+    /// The BLAKE3 of the weights' names and values.
+    pub weights_hash: String,
+    /// Its inputs and outputs.
     #[serde(flatten)]
-    pub manifest: Manifest,
-    /// The BLAKE3 of each graph, and of the tokenizer and the config. Earlier releases wrote none.
-    pub files: BTreeMap<String, String>,
+    pub ports: Ports,
 }
 
-impl StoredManifest {
-    pub fn read(path: &Path) -> Result<Self> {
-        let fields = files::read_versioned(path, FORMAT_VERSION)?;
-        let checked = || -> Result<Self> {
-            checksum::verify(&fields)?;
-            let hashes = fields.get("files").and_then(|hashes| hashes.as_object()).cloned().unwrap_or_default();
-            let manifest: Manifest = files::parse(fields)?;
-            manifest.check()?;
-            Ok(Self { manifest, files: files::parse(hashes)? })
-        };
-        checked().with_context(|| {
-            format!("{} is not a valid manifest; correct it, or copy or export the model again", path.display())
-        })
-    }
+/// A component that has been written, and is yet to be entered in a manifest.
+pub struct WrittenComponent {
+    pub name: String,
+    pub info: ComponentInfo,
+    pub parameters: usize,
 }
 
 /// What a bundle says about its autoencoder.
@@ -91,13 +89,9 @@ pub struct Latent {
     pub has_variance: bool,
     /// Whether latents are moved to their nearest codes before they are decoded.
     pub is_quantised: bool,
-    /// The hash of the decoder's weights.
-    pub decoder_hash: String,
-    /// The hash of the encoder's weights, if there is an encoder.
-    pub encoder_hash: Option<String>,
 }
 
-/// What a bundle says about its text encoder.
+/// What a bundle says about its prompts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Text {
@@ -107,8 +101,6 @@ pub struct Text {
     pub width: usize,
     /// The token that pads.
     pub pad_id: u32,
-    /// The hash of its weights.
-    pub hash: String,
 }
 
 /// The settings for a request that leaves them open, where there is no fitted solver.
@@ -138,64 +130,43 @@ impl Defaults {
 }
 
 impl Manifest {
-    pub(crate) fn new(
-        name: &str,
-        sample_shape: [usize; 3],
-        size_multiple: Option<usize>,
-        denoiser: Written,
-        schedule: ScheduleConfig,
-    ) -> Self {
-        Self {
+    /// For a model with only a denoiser, on DDPM's schedule. It has no name or family yet.
+    pub(crate) fn new(sample_shape: [usize; 3], size_multiple: Option<usize>, denoiser: WrittenComponent) -> Self {
+        let mut manifest = Self {
             format_version: FORMAT_VERSION,
-            name: name.into(),
+            name: String::new(),
+            family: String::new(),
             sample_shape,
             size_multiple,
-            parameters: denoiser.parameters,
-            weights_hash: denoiser.hash,
-            schedule,
+            parameters: 0,
+            weights_hash: String::new(),
+            components: BTreeMap::new(),
+            schedule: ScheduleConfig::default(),
             variance_heads: Vec::new(),
             latent: None,
             text: None,
             defaults: None,
             assumed: Vec::new(),
-        }
+        };
+        manifest.set_component(denoiser);
+        manifest
     }
 
-    /// The oldest format that can say all this, so that as many releases as possible open the bundle.
-    pub(super) fn oldest_format(&self) -> u64 {
-        if self.schedule.blur.is_none() && self.variance_heads.is_empty() && self.hashes().count() == 1 {
-            1
-        } else {
-            FORMAT_VERSION
+    pub(crate) fn set_component(&mut self, written: WrittenComponent) {
+        if written.name == DENOISER {
+            self.weights_hash = written.info.weights_hash.clone();
+            self.parameters = written.parameters;
         }
+        self.components.insert(written.name, written.info);
     }
 
-    pub(super) fn hashes(&self) -> impl Iterator<Item = (Role, &str)> {
-        let (latent, text) = (self.latent.as_ref(), self.text.as_ref());
-        let hashes = [
-            (Role::Denoiser, Some(&self.weights_hash)),
-            (Role::Decoder, latent.map(|latent| &latent.decoder_hash)),
-            (Role::Encoder, latent.and_then(|latent| latent.encoder_hash.as_ref())),
-            (Role::Text, text.map(|text| &text.hash)),
-        ];
-        hashes.into_iter().filter_map(|(role, hash)| Some((role, hash?.as_str())))
+    /// What fewstep has had to guess about the model, and how to say otherwise.
+    pub fn assumptions(&self) -> impl Iterator<Item = Message> {
+        self.assumed.iter().map(Assumption::note)
     }
 
     pub(crate) fn note_assumptions(&self, progress: &Progress) {
-        self.assumed.iter().for_each(|assumption| progress.note(&assumption.note()));
-    }
-
-    /// The bundle's files that have a hash of their own in the manifest.
-    pub(super) fn hashed_files(&self) -> impl Iterator<Item = String> {
-        self.hashes().map(|(role, _)| role.graph_file()).chain([super::CONFIG, super::TOKENIZER].map(String::from))
-    }
-
-    /// Notes that its denoiser or its text encoder has been written anew.
-    pub(crate) fn record(&mut self, role: Role, written: Written) {
-        match self.text.as_mut().filter(|_| role == Role::Text) {
-            Some(text) => text.hash = written.hash,
-            None => (self.weights_hash, self.parameters) = (written.hash, written.parameters),
-        }
+        self.assumptions().for_each(|note| progress.note(note));
     }
 
     /// Pixels along the side of one pixel of a sample.
@@ -203,75 +174,112 @@ impl Manifest {
         self.latent.as_ref().map_or(1, |latent| latent.factor)
     }
 
-    /// The shape of the image that a sample of this shape becomes.
-    pub(crate) fn image_shape(&self, [channels, height, width]: [usize; 3]) -> [usize; 3] {
-        let [height, width] = [height, width].map(|side| side.saturating_mul(self.factor()));
-        [self.latent.as_ref().map_or(channels, |latent| latent.image_channels), height, width]
+    /// The channels, height and width of the image that a sample of this shape becomes.
+    pub fn image_shape(&self, sample_shape: [usize; 3]) -> [usize; 3] {
+        let [channels, height, width] = sample_shape;
+        let image_channels = self.latent.as_ref().map_or(channels, |latent| latent.image_channels);
+        [image_channels, height.saturating_mul(self.factor()), width.saturating_mul(self.factor())]
     }
 
-    /// A network's inputs and output, for samples of `shape`.
-    pub(crate) fn signature_of(&self, role: Role, shape: [usize; 3]) -> Signature {
-        let value = |name: &str, shape: &[usize]| vec![(name.to_owned(), shape.to_vec())];
-        let moments = 1 + usize::from(self.latent.as_ref().is_some_and(|latent| latent.has_variance));
-        let (image, context) =
-            (self.image_shape(shape), self.text.as_ref().map_or([0; 2], |text| [text.tokens, text.width]));
-        match role {
-            Role::Denoiser => self.signature(shape, None),
-            Role::Encoder => Signature {
-                inputs: value(IMAGE, &image),
-                outputs: value(LATENT, &[moments * shape[0], shape[1], shape[2]]),
-            },
-            Role::Decoder => Signature { inputs: value(LATENT, &shape), outputs: value(IMAGE, &image) },
-            Role::Text => Signature { inputs: value(TOKENS, &context[..1]), outputs: value(CONTEXT, &context) },
+    fn sizes(&self, sample_shape: [usize; 3]) -> Sizes {
+        let [_, height, width] = sample_shape;
+        let [_, image_height, image_width] = self.image_shape(sample_shape);
+        let mut sizes = Sizes::from([
+            (ports::SAMPLE_HEIGHT, height),
+            (ports::SAMPLE_WIDTH, width),
+            (ports::IMAGE_HEIGHT, image_height),
+            (ports::IMAGE_WIDTH, image_width),
+        ]);
+        if let Some(text) = &self.text {
+            sizes.insert(ports::TOKEN_COUNT, text.tokens);
         }
+        sizes
     }
 
-    /// The denoiser's inputs and outputs for samples of `shape`.
-    pub(crate) fn signature(&self, shape: [usize; 3], head: Option<Variance>) -> Signature {
-        let outputs = [PREDICTION.to_owned()].into_iter().chain(head.map(head_output));
-        let context = self.text.as_ref().map(|text| (CONTEXT.into(), vec![text.tokens, text.width]));
-        Signature {
-            inputs: [(SAMPLE.into(), shape.into()), (TIMESTEP.into(), Vec::new())].into_iter().chain(context).collect(),
-            outputs: outputs.map(|name| (name, shape.into())).collect(),
+    /// A component's ports for samples of this shape. The denoiser's variance heads are left out.
+    pub(crate) fn signature(&self, component: &str, sample_shape: [usize; 3]) -> Result<Signature> {
+        self.signature_with_head(component, sample_shape, None)
+    }
+
+    /// [`Self::signature`], with one of the variance heads if that is wanted.
+    pub(crate) fn signature_with_head(
+        &self,
+        component: &str,
+        sample_shape: [usize; 3],
+        wanted: Option<Variance>,
+    ) -> Result<Signature> {
+        let missing = || format!("this model has no {component} network; export a checkpoint that has one");
+        let info = self.components.get(component).with_context(missing)?;
+        let mut signature = Signature::new(&info.ports, &self.sizes(sample_shape))
+            .with_context(|| format!("cannot run the {component} network"))?;
+        for &head in self.variance_heads.iter().filter(|&&head| Some(head) != wanted) {
+            signature.outputs.retain(|output| output.name != names::head_output(head));
+        }
+        Ok(signature)
+    }
+
+    /// Why the network cannot work at this height or width, if it cannot. The message calls the side `subject`.
+    pub(crate) fn fault_of_side(&self, subject: impl Into<Message>, side: usize) -> Option<Message> {
+        let multiple = self.size_multiple.unwrap_or(1).saturating_mul(self.factor());
+        if !(1..=LONGEST_SIDE).contains(&side) {
+            Some(message!(subject, " is {side}, but must be from 1 to {LONGEST_SIDE}"))
+        } else if !side.is_multiple_of(multiple) {
+            Some(message!(subject, " is {side}, but this model needs a multiple of {multiple}"))
+        } else {
+            None
         }
     }
 
     pub(super) fn check(&self) -> Result<()> {
         ensure!(self.format_version > 0, "format_version is 0");
-        let channels = self.sample_shape[0];
-        ensure!(
-            (1..=MOST_CHANNELS).contains(&channels),
-            "the images have {channels} channels, but must have 1 to {MOST_CHANNELS}"
-        );
-        ensure!(blake3::Hash::from_hex(&self.weights_hash).is_ok(), "weights_hash is not 64 hexadecimal digits");
-        if let Some(Latent { image_channels, factor, scale, .. }) = &self.latent {
-            ensure!(
-                (1..=MOST_CHANNELS).contains(image_channels)
-                    && (1..=LONGEST_SIDE).contains(factor)
-                    && scale.is_normal(),
-                "latent is out of range"
-            );
-        }
-        ensure!(self.text.as_ref().is_none_or(|text| (2..=LONGEST_SIDE).contains(&text.tokens) && (1..=WIDEST_TEXT).contains(&text.width)), "text is out of range");
+        self.check_sizes()?;
+        self.check_components()?;
         ensure!(
             self.defaults.as_ref().is_none_or(|defaults| defaults.sampler != Sampler::Fitted),
             "the default sampler is not a stock one"
         );
-        for side in &self.image_shape(self.sample_shape)[1..] {
-            self.check_side("the sample size", *side).map_err(anyhow::Error::msg)?;
-        }
         Schedule::new(self.schedule.clone()).map(drop)
     }
 
-    /// Whether the network can work at this height or width, which the message calls `subject`.
-    pub(crate) fn check_side(&self, subject: &str, side: usize) -> Result<(), String> {
-        let multiple = self.size_multiple.unwrap_or(1).saturating_mul(self.factor());
-        if !(1..=LONGEST_SIDE).contains(&side) {
-            Err(format!("{subject} is {side}, but must be from 1 to {LONGEST_SIDE}"))
-        } else if !side.is_multiple_of(multiple) {
-            Err(format!("{subject} is {side}, but this model needs a multiple of {multiple}"))
-        } else {
-            Ok(())
+    fn check_sizes(&self) -> Result<()> {
+        let [channels, ..] = self.sample_shape;
+        ensure!(
+            (1..=MOST_CHANNELS).contains(&channels),
+            "the images have {channels} channels, but must have 1 to {MOST_CHANNELS}"
+        );
+        if let Some(latent) = &self.latent {
+            let has_sizes =
+                (1..=MOST_CHANNELS).contains(&latent.image_channels) && (1..=LONGEST_SIDE).contains(&latent.factor);
+            ensure!(has_sizes && latent.scale.is_normal(), "latent is out of range");
         }
+        if let Some(text) = &self.text {
+            let has_sizes = (2..=LONGEST_SIDE).contains(&text.tokens) && (1..=WIDEST_TEXT).contains(&text.width);
+            ensure!(has_sizes, "text is out of range");
+        }
+        let [_, height, width] = self.image_shape(self.sample_shape);
+        match [height, width].into_iter().find_map(|side| self.fault_of_side("the sample size", side)) {
+            Some(fault) => Err(anyhow::Error::msg(fault)),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks that the ports which the pipeline itself fills and reads have the shapes that the manifest states.
+    fn check_components(&self) -> Result<()> {
+        ensure!(blake3::Hash::from_hex(&self.weights_hash).is_ok(), "weights_hash is not 64 hexadecimal digits");
+        for name in self.components.keys() {
+            // The name is also that of its files.
+            let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+            ensure!(is_plain && !name.is_empty(), "a component's name is `{name}`, but must be letters, digits and _");
+        }
+        let denoiser = self.signature(DENOISER, self.sample_shape)?;
+        ensure!(self.components[DENOISER].weights_hash == self.weights_hash, "weights_hash is not the denoiser's");
+        for port in [denoiser.input(SAMPLE)?, denoiser.output(PREDICTION)?] {
+            ensure!(port.shape == self.sample_shape, "the denoiser's `{}` does not have the sample_shape", port.name);
+        }
+        if self.latent.is_some() {
+            let decoder = self.signature(DECODER, self.sample_shape)?;
+            ensure!(decoder.output(IMAGE)?.shape == self.image_shape(self.sample_shape), "latent is not the decoder's");
+        }
+        Ok(())
     }
 }

@@ -10,10 +10,32 @@ use tract_onnx::pb::{
     AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, StringStringEntryProto, TensorProto,
     TensorShapeProto, TypeProto, ValueInfoProto, type_proto,
 };
-use tract_onnx::prelude::TVec;
+
+use super::ports::{Dim, ElementType, Port};
+use crate::tensor::DType;
 
 pub const FLOAT: i32 = DataType::Float as i32;
+pub const FLOAT16: i32 = DataType::Float16 as i32;
+pub const BFLOAT16: i32 = DataType::Bfloat16 as i32;
 pub const INT64: i32 = DataType::Int64 as i32;
+
+/// ONNX's code for each type that weights are stored in.
+const WEIGHT_TYPES: [(DType, i32); 3] = [(DType::F32, FLOAT), (DType::F16, FLOAT16), (DType::Bf16, BFLOAT16)];
+
+pub fn dtype(code: i32) -> Option<DType> {
+    WEIGHT_TYPES.into_iter().find(|&(_, known)| known == code).map(|(dtype, _)| dtype)
+}
+
+fn dtype_code(dtype: DType) -> i32 {
+    WEIGHT_TYPES.into_iter().find(|&(known, _)| known == dtype).map_or(FLOAT, |(_, code)| code)
+}
+
+pub fn element_code(element_type: ElementType) -> i32 {
+    match element_type {
+        ElementType::F32 => FLOAT,
+        ElementType::I64 => INT64,
+    }
+}
 
 /// An attribute's value.
 #[derive(Clone, Copy)]
@@ -90,14 +112,21 @@ pub fn tensor<T: bytemuck::Pod>(name: &str, data_type: i32, shape: &[usize], val
     }
 }
 
-/// An `f32` tensor that is stored in another file.
-pub fn external_tensor(name: &str, shape: &[usize], file: &str, offset: usize) -> TensorProto {
-    let length = 4 * shape.iter().product::<usize>();
-    let entries = [("location", file.into()), ("offset", offset.to_string()), ("length", length.to_string())];
+/// Where an external tensor's bytes start.
+pub struct Location {
+    pub file: String,
+    pub offset: usize,
+}
+
+/// A tensor that is stored in another file.
+pub fn external_tensor(name: &str, dtype: DType, shape: &[usize], location: Location) -> TensorProto {
+    let length = dtype.byte_len(shape.iter().product());
+    let entries =
+        [("location", location.file), ("offset", location.offset.to_string()), ("length", length.to_string())];
     TensorProto {
         data_location: Some(DataLocation::External as i32),
         external_data: entries.map(|(key, value)| StringStringEntryProto { key: key.into(), value }).into(),
-        ..tensor::<f32>(name, FLOAT, shape, &[])
+        ..tensor::<u8>(name, dtype_code(dtype), shape, &[])
     }
 }
 
@@ -121,12 +150,12 @@ pub fn external_field<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a str>
     tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())
 }
 
-/// A tensor's shape and its number of elements.
-pub fn shape(tensor: &TensorProto) -> Result<(Vec<usize>, usize)> {
+/// A tensor's shape, whose product is known not to overflow.
+pub fn shape(tensor: &TensorProto) -> Result<Vec<usize>> {
     let checked = || {
         let shape: Vec<usize> = tensor.dims.iter().map(|&size| size.try_into().ok()).collect::<Option<_>>()?;
         let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size))?;
-        (len <= isize::MAX as usize / 8).then_some((shape, len))
+        (len <= isize::MAX as usize / 8).then_some(shape)
     };
     checked().with_context(|| format!("tensor `{}` has the impossible shape {:?}", tensor.name, tensor.dims))
 }
@@ -146,10 +175,24 @@ pub fn value_info(name: &str, elem_type: i32, dims: impl IntoIterator<Item = Dim
     ValueInfoProto { name: name.into(), r#type: Some(TypeProto { value, ..Default::default() }), ..Default::default() }
 }
 
-/// A declaration's element type and dimensions.
-pub fn declared(info: &ValueInfoProto) -> Option<(i32, &[Dimension])> {
+/// The declaration of a port, with `batch` before its own axes.
+pub fn port_info(port: &Port, batch: &Dimension) -> ValueInfoProto {
+    let axes = port.shape.iter().map(|dim| match dim {
+        Dim::Fixed(size) => fixed(*size),
+        Dim::Free(name) => free(name),
+    });
+    value_info(&port.name, element_code(port.element_type), [batch.clone()].into_iter().chain(axes))
+}
+
+/// What a graph declares of an input or an output.
+pub struct Declared<'a> {
+    pub data_type: i32,
+    pub dims: &'a [Dimension],
+}
+
+pub fn declared(info: &ValueInfoProto) -> Option<Declared<'_>> {
     let type_proto::Value::TensorType(tensor) = info.r#type.as_ref()?.value.as_ref()?;
-    Some((tensor.elem_type, &tensor.shape.as_ref()?.dim))
+    Some(Declared { data_type: tensor.elem_type, dims: &tensor.shape.as_ref()?.dim })
 }
 
 /// A dimension's size, unless it is free.
@@ -157,40 +200,5 @@ pub fn fixed_size(dim: &Dimension) -> Option<usize> {
     match dim.value {
         Some(dimension::Value::DimValue(size)) if size > 0 => Some(size as usize),
         _ => None,
-    }
-}
-
-/// The names and shapes of a network's `f32` inputs and of the outputs that are wanted, for one image.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Signature {
-    pub inputs: Vec<(String, Vec<usize>)>,
-    pub outputs: Vec<(String, Vec<usize>)>,
-}
-
-impl Signature {
-    pub fn input_len(&self, index: usize) -> usize {
-        self.inputs[index].1.iter().product()
-    }
-
-    pub fn output_len(&self, index: usize) -> usize {
-        self.outputs[index].1.iter().product()
-    }
-
-    /// One image's values, from inputs that each hold a value for every image or one for all.
-    pub fn item<'a>(&self, inputs: &[&'a [f32]], image: usize) -> TVec<&'a [f32]> {
-        let part = |(index, values): (usize, &&'a [f32])| {
-            &values[image * self.input_len(index) % values.len()..][..self.input_len(index)]
-        };
-        inputs.iter().enumerate().map(part).collect()
-    }
-
-    /// Declares these shapes for a batch, and drops the declared shapes that may contradict them.
-    pub fn fix(&self, graph: &mut GraphProto, batch: usize) {
-        let declare = |(name, shape): &(String, Vec<usize>)| {
-            value_info(name, FLOAT, [batch].iter().chain(shape).copied().map(fixed))
-        };
-        graph.input = self.inputs.iter().map(declare).collect();
-        graph.output = self.outputs.iter().map(declare).collect();
-        graph.value_info.clear();
     }
 }

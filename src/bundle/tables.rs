@@ -7,11 +7,16 @@ use anyhow::{Context, Result};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use super::{Bundle, cache, checksum, files};
+use super::cache;
+use super::opened::Bundle;
+use crate::files::{self, checksum};
 use crate::process::ScheduleConfig;
 
 /// The folder of tables, in a bundle and in the cache.
 pub const TABLES: &str = "tables";
+
+/// The most evaluations that a solver is fitted for.
+pub const MOST_FITTED_STEPS: usize = 32;
 
 const FORMAT_VERSION: u64 = 1;
 
@@ -37,15 +42,15 @@ pub fn variance_name(cfg_scale: Option<f64>) -> String {
     guided("variance", cfg_scale)
 }
 
-/// All that a table's numbers depend on.
+/// What a table is valid for: all that its numbers depend on.
 #[derive(Clone, Serialize, Deserialize)]
-struct Subject {
+struct Validity {
     weights_hash: String,
     sample_shape: [usize; 3],
     schedule: ScheduleConfig,
 }
 
-impl Subject {
+impl Validity {
     fn matches(&self, other: &Self) -> bool {
         self.weights_hash == other.weights_hash
             && self.sample_shape == other.sample_shape
@@ -54,16 +59,16 @@ impl Subject {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored<T> {
+struct TableFile<T> {
     format_version: u64,
     #[serde(flatten)]
-    subject: Subject,
+    validity: Validity,
     table: T,
 }
 
 /// The tables of one model at one size.
 pub struct Tables {
-    subject: Subject,
+    validity: Validity,
     /// Where they are looked for. New ones go to the first.
     folders: Vec<PathBuf>,
 }
@@ -73,7 +78,7 @@ impl Tables {
         // A bundle in the cache is replaced when the exporter changes, so it is no place for them.
         let own = Some(bundle.folder().to_owned()).filter(|folder| !cache::holds(folder));
         Self {
-            subject: Subject {
+            validity: Validity {
                 weights_hash: bundle.manifest().weights_hash.clone(),
                 sample_shape,
                 schedule: schedule.clone(),
@@ -83,17 +88,17 @@ impl Tables {
     }
 
     fn prefix(&self) -> String {
-        format!("{}-", &self.subject.weights_hash[..16])
+        format!("{}-", &self.validity.weights_hash[..16])
     }
 
     /// The start of the names of the tables for these weights at this size. A key of the schedule follows.
     fn sized_prefix(&self) -> String {
-        let [_, height, width] = self.subject.sample_shape;
+        let [_, height, width] = self.validity.sample_shape;
         format!("{}{width}x{height}-", self.prefix())
     }
 
     fn file_name(&self, name: &str) -> Result<String> {
-        let schedule = cache::key(&[&serde_json::to_vec(&self.subject.schedule)?]);
+        let schedule = cache::key(&[&serde_json::to_vec(&self.validity.schedule)?]);
         Ok(format!("{}{}-{name}.json", self.sized_prefix(), &schedule[..6]))
     }
 
@@ -113,8 +118,8 @@ impl Tables {
         for path in paths.iter().rev() {
             let fields = files::read_versioned(path, FORMAT_VERSION)?;
             let intact = checksum::verify(&fields);
-            let table = files::parse(fields).and_then(|stored: Stored<T>| {
-                let table = self.subject.matches(&stored.subject).then(|| check(stored.table)).transpose()?;
+            let table = files::parse(fields).and_then(|stored: TableFile<T>| {
+                let table = self.validity.matches(&stored.validity).then(|| check(stored.table)).transpose()?;
                 intact.map(|()| table)
             });
             let invalid =
@@ -132,8 +137,8 @@ impl Tables {
             return Ok(Some(table));
         }
         let Some((_, text)) = SHIPPED.iter().find(|(shipped, _)| *shipped == name) else { return Ok(None) };
-        let stored: Stored<T> = serde_json::from_str(text)?;
-        self.subject.matches(&stored.subject).then(|| check(stored.table)).transpose()
+        let stored: TableFile<T> = serde_json::from_str(text)?;
+        self.validity.matches(&stored.validity).then(|| check(stored.table)).transpose()
     }
 
     /// Of the step counts that the user has tuned a solver for, the nearest to `usual`, and of two the higher.
@@ -144,6 +149,12 @@ impl Tables {
         counts.sort_by_key(|&steps| (steps.abs_diff(usual), std::cmp::Reverse(steps)));
         let valid = |steps| self.find_own(&solver_name(steps, cfg_scale), |_: IgnoredAny| Ok(steps)).transpose();
         counts.into_iter().find_map(valid).transpose()
+    }
+
+    /// The step counts that have a solver, the user's own or a shipped one.
+    pub fn fitted_steps(&self, cfg_scale: Option<f64>) -> Result<Vec<usize>> {
+        let find = |steps| self.find(&solver_name(steps, cfg_scale), |_: IgnoredAny| Ok(steps)).transpose();
+        (1..=MOST_FITTED_STEPS).filter_map(find).collect()
     }
 
     /// The folder for new tables, once it is known to be writable.
@@ -157,9 +168,10 @@ impl Tables {
 
     pub fn store(&self, name: &str, table: &impl Serialize) -> Result<PathBuf> {
         let path = self.writable_folder()?.join(self.file_name(name)?);
-        let stored = Stored { format_version: FORMAT_VERSION, subject: self.subject.clone(), table };
+        let stored = TableFile { format_version: FORMAT_VERSION, validity: self.validity.clone(), table };
         let text = serde_json::to_string(&checksum::seal(stored)?)?;
-        files::write_whole(&path, |file| Ok(writeln!(file, "{text}")?)).map(|()| path)
+        files::write_bytes(&path, text + "\n")?;
+        Ok(path)
     }
 
     /// The user's tables for these weights, at any size, the preferred ones last.
@@ -176,7 +188,7 @@ impl Tables {
         for path in self.files() {
             let copy = folder.join(TABLES).join(path.file_name().unwrap_or_default());
             std::fs::create_dir_all(files::parent(&copy)).with_context(|| files::cannot_write(&copy))?;
-            files::write_whole(&copy, |file| Ok(file.write_all(&files::map(&path)?)?))?;
+            files::write_bytes(&copy, &*files::map(&path)?)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::files::{self, PartialFolder};
+use crate::files::{self, PartialFolder};
 
 const NEXT: &str = ".fewstep-next";
 

@@ -4,33 +4,33 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use fewstep::picture::Grid;
+use fewstep::{Preview, Session, files};
 use gif::{DisposalMethod, Encoder, Frame, Repeat};
-use ndarray::{Array3, ArrayView3};
+use ndarray::{Array3, ArrayView1, ArrayView3};
 
-use crate::Preview;
-use crate::bundle::files;
-use crate::error::require;
-use crate::pipeline::Pipeline;
-use crate::pipeline::picture::Grid;
+use crate::flags::require;
 
 /// With more steps, some are left out.
 const MOST_FRAMES: usize = 50;
 const MOST_PIXELS: usize = 1 << 26;
-/// Hundredths of a second for all the estimates, and for the finished images.
-const DURATIONS: [u16; 2] = [300, 200];
+/// In hundredths of a second: for all the estimates together, and for the finished images.
+const ESTIMATES_DURATION: u16 = 300;
+const FINISHED_DURATION: u16 = 200;
 
 pub struct Animation<'a> {
     path: &'a Path,
     /// Each shown step's estimates.
     frames: BTreeMap<usize, Vec<Array3<f32>>>,
+    finished: Vec<Array3<f32>>,
 }
 
 impl<'a> Animation<'a> {
     pub fn new(path: &'a Path) -> Result<Self> {
         let is_gif = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gif")) && !path.is_dir();
         require!(is_gif, "--animation is {}, but must be a file that ends in .gif", path.display());
-        files::partial_file(files::parent(path)).with_context(|| files::cannot_write(path))?;
-        Ok(Self { path, frames: BTreeMap::new() })
+        files::check_writable(path)?;
+        Ok(Self { path, frames: BTreeMap::new(), finished: Vec::new() })
     }
 
     /// Refuses `count` images of so many pixels, before any is made.
@@ -43,32 +43,61 @@ impl<'a> Animation<'a> {
         Ok(())
     }
 
-    pub fn record(&mut self, preview: &Preview) {
+    pub fn record(&mut self, preview: Preview) {
         if (preview.step - 1).is_multiple_of(preview.steps.div_ceil(MOST_FRAMES)) {
-            self.frames.entry(preview.step).or_default().push(preview.estimate.clone());
+            self.frames.entry(preview.step).or_default().push(preview.estimate);
         }
     }
 
-    pub fn write(self, model: &mut Pipeline, finished: &[Array3<f32>], enlargement: usize) -> Result<&'a Path> {
-        let (shape, mut grid) = (model.shape(), Grid::new(finished.len(), model.shape(), enlargement));
-        let frame = |grid: &Grid, delay: u16| {
-            grid.to_gif_frame().map(|frame| Frame { delay, dispose: DisposalMethod::Background, ..frame })
-        };
-        finished.iter().enumerate().for_each(|(number, image)| grid.place(number, image.view()));
-        let last = frame(&grid, DURATIONS[1])?;
+    pub fn record_finished(&mut self, image: ArrayView3<f32>) {
+        self.finished.push(image.to_owned());
+    }
+
+    pub fn write(self, session: &mut Session, shape: [usize; 3], enlargement: usize) -> Result<&'a Path> {
+        let mut grid = Grid::new(self.finished.len(), shape, enlargement);
+        for (number, image) in self.finished.iter().enumerate() {
+            grid.place(number, image.view());
+        }
+        let last = frame(&grid, FINISHED_DURATION)?;
         let mut encoder = Encoder::new(Vec::new(), last.width, last.height, &[])?;
         encoder.set_repeat(Repeat::Infinite)?;
         for estimates in self.frames.values() {
             for (number, estimate) in estimates.iter().enumerate() {
-                grid.place(
-                    number,
-                    ArrayView3::from_shape(shape, &model.decode(estimate.as_slice().unwrap_or_default())?)?,
-                );
+                grid.place(number, session.decode(estimate.view())?.view());
             }
-            encoder.write_frame(&frame(&grid, DURATIONS[0] / self.frames.len() as u16)?)?;
+            encoder.write_frame(&frame(&grid, ESTIMATES_DURATION / self.frames.len() as u16)?)?;
         }
         encoder.write_frame(&last)?;
         let bytes = encoder.into_inner()?;
-        files::write_whole(self.path, |file| Ok(file.write_all(&bytes)?)).map(|()| self.path)
+        files::write_whole(self.path, |file| Ok(file.write_all(&bytes)?))?;
+        Ok(self.path)
+    }
+}
+
+/// The colours are chosen before the grid is enlarged, which takes a fraction of the time.
+fn frame(grid: &Grid, delay: u16) -> Result<Frame<'static>> {
+    let (height, width, _) = grid.pixels().dim();
+    let enlarged = |side: usize| {
+        let too_large = "the animation would be wider or higher than a GIF can be; lower --batch-count or --enlarge";
+        u16::try_from(side * grid.enlargement()).context(too_large)
+    };
+    let large_width = enlarged(width)?;
+    let large_height = enlarged(height)?;
+    let mut pixels: Vec<u8> = grid.pixels().rows().into_iter().flat_map(rgba).collect();
+    // The palette is learnt from every so many pixels, of which it needs some thousands.
+    let stride = (height * width / 10_000).clamp(1, 30) as i32;
+    let small = Frame::from_rgba_speed(width as u16, height as u16, &mut pixels, stride);
+    let mut indices = Vec::new();
+    grid.write_enlarged(&small.buffer, &mut indices)?;
+    let dispose = DisposalMethod::Background;
+    Ok(Frame { width: large_width, height: large_height, buffer: indices.into(), delay, dispose, ..small })
+}
+
+fn rgba(pixel: ArrayView1<u8>) -> [u8; 4] {
+    match pixel.len() {
+        1 => [pixel[0], pixel[0], pixel[0], u8::MAX],
+        2 => [pixel[0], pixel[0], pixel[0], pixel[1]],
+        3 => [pixel[0], pixel[1], pixel[2], u8::MAX],
+        _ => [pixel[0], pixel[1], pixel[2], pixel[3]],
     }
 }

@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use fewstep::{ExportOptions, InstructionSet, Precision, Progress};
 
-use super::Results;
-use crate::backend::{cpu, ort};
-use crate::bundle::{Bundle, cache};
-use crate::export::{Source, diffusers};
-use crate::{InstructionSet, Precision, Progress, ScheduleOptions};
+use crate::arguments::ScheduleArguments;
+use crate::flags::one_of;
+use crate::terminal::Results;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("packing").multiple(true))]
@@ -24,7 +23,7 @@ pub struct Arguments {
     output: PathBuf,
     /// Also store the weights as the CPU back end reads them, for these instruction sets
     /// [default: this machine's]
-    #[arg(long, value_name = "SETS", num_args = 0..=1, value_delimiter = ',', group = "packing")]
+    #[arg(long, value_name = "SETS", num_args = 0..=1, value_delimiter = ',', group = "packing", value_parser = one_of::<InstructionSet>())]
     pack: Option<Vec<InstructionSet>>,
     /// Also store a TensorRT engine for this machine's GPU, for this many images at a time
     #[arg(long, value_name = "COUNT", num_args = 0..=1, default_missing_value = "1", group = "packing",
@@ -34,38 +33,28 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "packing")]
     diffusers: bool,
     /// The precisions to pack
-    #[arg(long, value_name = "NAMES", default_value = "auto", value_delimiter = ',', requires = "packing")]
+    #[arg(long, value_name = "NAMES", default_value = "auto", value_delimiter = ',', requires = "packing", value_parser = one_of::<Precision>())]
     precision: Vec<Precision>,
     #[command(flatten)]
-    schedule: ScheduleOptions,
+    schedule: ScheduleArguments,
 }
 
 pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
+    let schedule = arguments.schedule.options();
     if arguments.diffusers {
-        cache::repairing(progress, || {
-            let bundle = Source::find(&arguments.model)?.bundle(progress)?;
-            let mut manifest = bundle.manifest().clone();
-            arguments.schedule.apply(&mut manifest)?;
-            manifest.note_assumptions(progress);
-            diffusers::write(&bundle, &manifest.schedule, &arguments.output)
-        })?;
+        fewstep::export_diffusers(&arguments.model, &arguments.output, &schedule, progress)?;
         return out.path(&arguments.output);
     }
-    let sets =
-        arguments.pack.map_or(Vec::new(), |sets| if sets.is_empty() { vec![InstructionSet::best()] } else { sets });
-    let pack = |bundle: &Bundle| {
-        for (network, &precision) in
-            bundle.networks().flat_map(|network| std::iter::repeat(network).zip(&arguments.precision))
-        {
-            let signature = bundle.manifest().signature_of(network.role, bundle.manifest().sample_shape);
-            sets.iter().try_for_each(|&set| cpu::pack_into_bundle(network, &signature, (set, precision), progress))?;
-            if let Some(count) = arguments.pack_tensorrt {
-                ort::pack_tensorrt(network, &signature, count as usize, precision, progress)?;
-            }
-        }
-        Ok(())
+    let options = ExportOptions {
+        schedule,
+        pack: match arguments.pack {
+            Some(sets) if sets.is_empty() => vec![InstructionSet::best()],
+            sets => sets.unwrap_or_default(),
+        },
+        pack_tensorrt: arguments.pack_tensorrt.map(|count| count as usize),
+        precisions: arguments.precision,
+        progress: progress.clone(),
     };
-    let bundle =
-        Source::find(&arguments.model)?.export(&arguments.output, Some(&arguments.schedule), progress, pack)?;
-    out.path(bundle.folder())
+    fewstep::export(&arguments.model, &arguments.output, &options)?;
+    out.path(&arguments.output)
 }

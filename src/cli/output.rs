@@ -2,16 +2,27 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::InvalidRequest;
-use crate::bundle::files;
-use crate::error::require;
+use fewstep::files;
+
+use crate::flags::{invalid, require};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
     Png,
     Npy,
+}
+
+impl Format {
+    pub fn of(output: Option<&Path>) -> Result<Self> {
+        let Some(path) = output else { return Ok(Self::Png) };
+        match path.extension().map(|extension| extension.to_ascii_lowercase()) {
+            Some(extension) if extension == "png" => Ok(Self::Png),
+            Some(extension) if extension == "npy" => Ok(Self::Npy),
+            _ => Err(invalid(format!("--output is {}, but must end in .png or .npy", path.display()))),
+        }
+    }
 }
 
 pub enum Destination {
@@ -29,17 +40,8 @@ pub enum Destination {
 
 impl Destination {
     /// Checks the `--output` option, so that no work is lost to a file that cannot be written.
-    pub fn new(output: Option<&Path>) -> Result<(Self, Format)> {
+    pub fn new(output: Option<&Path>) -> Result<Self> {
         let path = output.unwrap_or(Path::new("fewstep.png"));
-        let format = match path.extension().map(|extension| extension.to_ascii_lowercase()) {
-            Some(extension) if extension == "png" => Format::Png,
-            Some(extension) if extension == "npy" => Format::Npy,
-            _ => {
-                return Err(
-                    InvalidRequest(format!("--output is {}, but must end in .png or .npy", path.display())).into()
-                );
-            }
-        };
         let folder = files::parent(path);
         require!(!path.is_dir(), "--output is {}, which is a folder; name a file", path.display());
         ensure!(
@@ -48,12 +50,11 @@ impl Destination {
             path.display(),
             folder.display()
         );
-        files::partial_file(folder).with_context(|| files::cannot_write(path))?;
-        let destination = match output {
+        files::check_writable(path)?;
+        Ok(match output {
             None => Self::Unnamed,
             Some(path) => Self::pattern(path).unwrap_or_else(|| Self::One(path.into())),
-        };
-        Ok((destination, format))
+        })
     }
 
     /// The first `%d` or `%0Nd` in the file's name. Any other `%` is a letter of the name.
@@ -78,25 +79,10 @@ impl Destination {
         contents: impl FnOnce(&mut dyn std::io::Write) -> Result<()>,
     ) -> Result<PathBuf> {
         let path = match self {
-            Self::Unnamed => return write_new(contents),
+            Self::Unnamed => return files::write_new(|number| format!("fewstep-{number:04}.png").into(), contents),
             Self::One(path) => path.clone(),
             Self::Pattern { folder, before, digits, after } => folder.join(format!("{before}{number:0digits$}{after}")),
         };
         files::write_whole(&path, contents).map(|()| path)
-    }
-}
-
-/// Writes `fewstep-0001.png`, or the first such name that is free.
-fn write_new(contents: impl FnOnce(&mut dyn std::io::Write) -> Result<()>) -> Result<PathBuf> {
-    let mut partial = files::write_partial(Path::new("fewstep-0001.png"), contents)?;
-    let mut number = 0;
-    loop {
-        number += 1;
-        let path = PathBuf::from(format!("fewstep-{number:04}.png"));
-        match partial.persist_noclobber(&path) {
-            Ok(_) => return Ok(path),
-            Err(failure) if failure.error.kind() == std::io::ErrorKind::AlreadyExists => partial = failure.file,
-            Err(failure) => return Err(failure.error).with_context(|| files::cannot_write(&path)),
-        }
     }
 }

@@ -3,8 +3,7 @@
 
 use anyhow::Result;
 
-use crate::pipeline::{Pipeline, Recipe};
-use crate::{Precision, Request};
+use fewstep::{Backend, Model, Precision, Request, ResolvedRequest};
 
 const NEGATIVE: &str = "Negative prompt:";
 
@@ -17,31 +16,37 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    pub fn new(model: &Pipeline, request: &Request, recipe: &Recipe, precision: Precision) -> Result<Self> {
+    pub fn new(
+        model: &Model,
+        request: &Request,
+        resolved: &ResolvedRequest,
+        backend: Backend,
+        precision: Precision,
+    ) -> Result<Self> {
         let mut prompts = request.prompt.as_deref().map_or(String::new(), |prompt| format!("{}\n", escaped(prompt)));
         if let Some(negative) = request.negative_prompt.as_deref().filter(|negative| !negative.is_empty()) {
             prompts += &format!("{NEGATIVE} {}\n", escaped(negative));
         }
-        let choices = recipe.choices;
+        let config = resolved.sampler();
         let manifest = model.manifest();
-        let [_, height, width] = model.shape();
-        let mut pairs = vec![format!("Sampler: {}", choices.sampler)];
-        pairs.extend(choices.spacing.map(|spacing| format!("Spacing: {spacing}")));
-        pairs.extend(choices.eta.map(|eta| format!("Eta: {eta}")));
-        pairs.extend(choices.degree.map(|degree| format!("Degree: {degree}")));
-        pairs.extend(choices.variance.map(|variance| format!("Variance: {variance}")));
-        pairs.extend(recipe.cfg_scale.map(|scale| format!("CFG scale: {scale}")));
-        pairs.extend(choices.strength.map(|strength| format!("Denoising strength: {strength}")));
+        let [_, height, width] = resolved.shape();
+        let mut pairs = vec![format!("Sampler: {}", config.sampler)];
+        pairs.extend(config.spacing.map(|spacing| format!("Spacing: {spacing}")));
+        pairs.extend(config.eta.map(|eta| format!("Eta: {eta}")));
+        pairs.extend(config.degree.map(|degree| format!("Degree: {degree}")));
+        pairs.extend(config.variance.map(|variance| format!("Variance: {variance}")));
+        pairs.extend(resolved.cfg_scale().map(|scale| format!("CFG scale: {scale}")));
+        pairs.extend(config.strength.map(|strength| format!("Denoising strength: {strength}")));
         pairs.push(format!("Size: {width}x{height}"));
         pairs.push(format!("Model: {}", quoted(&manifest.name)?));
         pairs.push(format!("Model hash: {}", &manifest.weights_hash[..16]));
-        if model.schedule().config().process() != manifest.schedule.process() {
-            pairs.push(format!("Schedule: {}", quoted(&serde_json::to_string(model.schedule().config())?)?));
+        if model.has_other_process() {
+            pairs.push(format!("Schedule: {}", quoted(&serde_json::to_string(model.schedule())?)?));
         }
-        pairs.push(format!("Backend: {}", model.device().backend));
+        pairs.push(format!("Backend: {backend}"));
         pairs.push(format!("Precision: {precision}"));
         pairs.push(format!("Version: fewstep {}", env!("CARGO_PKG_VERSION")));
-        Ok(Self { prompts, steps: recipe.plan.levels.len(), pairs })
+        Ok(Self { prompts, steps: resolved.steps(), pairs })
     }
 
     /// For a picture of `count` images from `seed` on.

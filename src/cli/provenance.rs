@@ -4,14 +4,13 @@
 //! key that follows from the file's contents, under which this machine's cache notes where that was.
 
 use std::io::BufReader;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::parameters::Parameters;
-use crate::Manifest;
-use crate::bundle::{cache, files};
+use crate::parameters::Parameters;
+use fewstep::{Manifest, cache, files};
 
 const KEYWORD: &str = "fewstep";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -60,30 +59,9 @@ pub struct Argument {
 pub fn key(option: &str, path: &Path, manifest: Option<&Manifest>) -> Result<String> {
     let whole = path.canonicalize()?;
     let name = whole.file_name().unwrap_or_default().to_string_lossy();
-    let of = |contents: &[u8]| cache::key(&[option.as_bytes(), name.as_bytes(), contents]);
-    Ok(match manifest {
-        // What was assumed changes no image.
-        Some(manifest) => of(&serde_json::to_vec(&Manifest { assumed: Vec::new(), ..manifest.clone() })?),
-        None => of(&files::map(&whole)?),
-    })
-}
-
-fn note_path(key: &str) -> Option<PathBuf> {
-    let is_key = key.chars().all(|letter| letter.is_ascii_hexdigit());
-    Some(cache::folder().ok().filter(|_| is_key)?.join(cache::PATHS).join(key))
-}
-
-/// Where the file with this key was last used, if it is still there.
-pub fn find(key: &str) -> Option<String> {
-    std::fs::read_to_string(note_path(key)?).ok().filter(|path| Path::new(path).exists())
-}
-
-/// Without the note, `info` prints the file's name alone, so a failure is passed over.
-fn remember(key: &str, path: &Path) {
-    let text = path.to_string_lossy();
-    if let Some(note) = note_path(key).filter(|_| find(key).as_deref() != Some(&text)) {
-        let _ = cache::lock(files::parent(&note))
-            .and_then(|_lock| files::write_whole(&note, |file| Ok(file.write_all(text.as_bytes())?)));
+    match manifest {
+        Some(manifest) => Ok(cache::key(&[option.as_bytes(), name.as_bytes(), &manifest.fingerprint()?])),
+        None => cache::file_key(&[option.as_bytes(), name.as_bytes()], &whole),
     }
 }
 
@@ -104,7 +82,7 @@ impl Command {
             None => path.canonicalize()?,
         };
         let key = key(option, path, manifest)?;
-        remember(&key, &whole);
+        cache::remember_path(&key, &whole);
         let value = whole.file_name().unwrap_or_default().to_string_lossy().into();
         self.options.push(Argument { option: option.into(), value, key: Some(key) });
         Ok(())

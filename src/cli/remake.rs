@@ -2,15 +2,21 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use fewstep::picture::Photo;
+use fewstep::{Model, Progress, Sampler, cache};
 
-use super::generate;
-use super::provenance::{self, Argument, Command, MODEL_OPTIONS};
-use crate::export::{Base, Origin, Source};
-use crate::pipeline::fitted_solver;
-use crate::pipeline::photo::{Decoding, Photo};
-use crate::{Progress, Sampler};
+use crate::flags;
+use crate::generate_arguments::GenerateArguments;
+use crate::provenance::{self, Argument, Command, MODEL_OPTIONS};
+
+/// `fewstep generate` by itself.
+#[derive(Parser)]
+struct Generate {
+    #[command(flatten)]
+    arguments: GenerateArguments,
+}
 
 /// The words of the command. What is missing, or has changed, is told to `progress`.
 pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
@@ -25,13 +31,13 @@ pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
     for Argument { option, value, key } in &mut stored.options {
         let Some(key) = key else { continue };
         let is_model = MODEL_OPTIONS.contains(&option.as_str());
-        let Some(path) = provenance::find(key) else {
-            progress.note(&format!("this machine does not know where {value} is; give --{option} its path"));
+        let Some(path) = cache::recall_path(key) else {
+            progress.note(format!("this machine does not know where {value} is; give --{option} its path"));
             is_model_found &= !is_model;
             continue;
         };
         if !is_model && provenance::key(option, Path::new(&path), None).ok().as_ref() != Some(key) {
-            progress.note(&changed(&path));
+            progress.note(changed(&path));
         }
         *value = path;
     }
@@ -41,27 +47,27 @@ pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
     if stored.version.is_none() {
         for change in changes_since_0_3(&arguments) {
             progress
-                .note(&format!("the picture is from fewstep 0.3.0, which {change}, so this command may make another"));
+                .note(format!("the picture is from fewstep 0.3.0, which {change}, so this command may make another"));
         }
     }
     if is_model_found && let Err(error) = check_model(&stored, &arguments, progress) {
-        progress.note(&format!("the command would now fail: {error:#}"));
+        progress.note(format!("the command would now fail: {}", fewstep::describe(&error, flags::spell)));
     }
     Ok(words)
 }
 
 /// What 0.3.0 got wrong in such a command, and no option brings back.
-fn changes_since_0_3(arguments: &generate::Arguments) -> Vec<&'static str> {
+fn changes_since_0_3(arguments: &GenerateArguments) -> Vec<&'static str> {
     let mut changes = Vec::new();
     if arguments.variance.is_some() {
         changes.push("clipped with --variance even where the checkpoint does not");
     }
-    let start = arguments.init_image.as_ref().and_then(|path| Photo::open(path, Decoding::AsSeen).ok());
+    let start = arguments.init_image.as_ref().and_then(|path| Photo::open(path).ok());
     if start.is_some_and(|start| start.needs_conversion()) {
         changes.push("ignored the start picture's colour profile");
     }
     // A local model's key shows whether it is read otherwise now, but a hub id has none.
-    if arguments.prompt.is_some() && matches!(Source::find(&arguments.model.model), Ok(Source::Hub(_))) {
+    if arguments.prompt.is_some() && fewstep::inspect(&arguments.model.model).is_ok_and(|model| model.is_on_hub) {
         changes.push("misread the scheduler or the added tokens of some checkpoints");
     }
     changes
@@ -71,47 +77,46 @@ fn changed(subject: &str) -> String {
     format!("{subject} has changed since the picture was made, so this command makes another picture")
 }
 
-fn parse(stored: &Command, words: &[String]) -> Result<generate::Arguments> {
+fn parse(stored: &Command, words: &[String]) -> Result<GenerateArguments> {
     // A stranger's picture must not choose what is written.
     let is_harmless = |Argument { option, .. }: &Argument| {
         option.chars().all(|letter| letter.is_ascii_lowercase() || letter == '-')
             && !["output", "animation"].contains(&option.as_str())
     };
     ensure!(stored.options.iter().all(is_harmless), "it names an option that fewstep does not record");
-    match super::Arguments::try_parse_from(words).map_err(|error| anyhow::anyhow!("{}", error.kind()))?.command {
-        super::Command::Generate(arguments) => Ok(arguments),
-        _ => bail!("it is not a `generate`"),
-    }
+    // The subcommand takes the place of the program's name.
+    let parsed = Generate::try_parse_from(&words[1..]).map_err(|error| anyhow::anyhow!("{}", error.kind()))?;
+    Ok(parsed.arguments)
 }
 
 /// Opens the model as the command would, unless that takes a download.
-fn check_model(stored: &Command, arguments: &generate::Arguments, progress: &Progress) -> Result<()> {
-    let named = &arguments.model;
-    let origin = Origin { base: Base::Model(named.model.clone()), lora: named.lora.clone(), vae: named.vae.clone() };
-    if !origin.is_at_hand() {
+fn check_model(stored: &Command, arguments: &GenerateArguments, progress: &Progress) -> Result<()> {
+    let options = arguments.model.options(arguments.schedule.options(), &Progress::default());
+    if !Model::is_at_hand(&arguments.model.model, &options) {
         return Ok(());
     }
-    let model = named.load(arguments.schedule.clone(), &Progress::default())?;
+    let model = Model::load(&arguments.model.model, options)?;
     let parts = || stored.options.iter().filter(|argument| MODEL_OPTIONS.contains(&argument.option.as_str()));
     let subject = parts().map(|argument| argument.value.as_str()).collect::<Vec<_>>().join(" or ");
     let has_other_key = |Argument { option, value, key }: &Argument| {
         key.is_some() && provenance::key(option, Path::new(value), Some(model.manifest())).ok() != *key
     };
     if stored.version.as_deref() == Some(provenance::VERSION) {
-        if stored.bundle_key != Some(model.bundle().key()?) {
-            progress.note(&changed(&subject));
+        if stored.bundle_key != Some(model.key()?) {
+            progress.note(changed(&subject));
             return Ok(());
         }
     } else if parts().any(has_other_key) {
-        progress.note(&format!(
+        progress.note(format!(
             "{subject} has changed since the picture was made, or this release reads its settings otherwise, so this command may make another picture"
         ));
     }
-    if let (Sampler::Fitted, Some(steps), Some(key)) = (arguments.sampler, arguments.steps, &stored.solver_key) {
-        let solver = fitted_solver(&model, steps, arguments.cfg_scale)?;
-        if solver.is_none_or(|solver| solver.key != *key) {
-            progress.note(&changed(&format!("the fitted solver for {steps} steps")));
-        }
+    if arguments.sampler == Sampler::Fitted
+        && let Some(steps) = arguments.steps
+        && stored.solver_key.is_some()
+        && model.solver_key(steps, arguments.cfg_scale)? != stored.solver_key
+    {
+        progress.note(changed(&format!("the fitted solver for {steps} steps")));
     }
     Ok(())
 }

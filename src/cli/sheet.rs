@@ -6,8 +6,8 @@ use anyhow::Result;
 use ndarray::{Array4, ArrayView3, Axis};
 use ndarray_npy::{WriteNpyError, WriteNpyExt};
 
-use super::provenance::Provenance;
-use crate::pipeline::picture::Grid;
+use crate::provenance::Provenance;
+use fewstep::picture::Grid;
 
 pub struct Sheet {
     count: usize,

@@ -7,27 +7,36 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::{Event, Progress, Stage};
+use fewstep::{Event, Progress, Stage};
+
+use crate::flags;
+
+struct ShownBar {
+    stage: Stage,
+    bar: ProgressBar,
+}
 
 /// Shows one bar at a time on standard error, if that is a terminal.
 pub fn progress() -> Progress {
-    let shown: Mutex<Option<(Stage, ProgressBar)>> = Mutex::new(None);
-    Progress::new(move |event| {
+    let shown: Mutex<Option<ShownBar>> = Mutex::new(None);
+    let progress = Progress::new(move |event| {
         let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
         match event {
             Event::Advanced { done, total, .. } if done >= total => *shown = None,
             Event::Advanced { stage, done, total } => {
-                shown.take_if(|(current, _)| *current != stage);
-                shown.get_or_insert_with(|| (stage, bar(stage, done, total))).1.set_position(done);
+                shown.take_if(|current| current.stage != stage);
+                shown.get_or_insert_with(|| ShownBar { stage, bar: bar(stage, done, total) }).bar.set_position(done);
             }
-            Event::Loss(loss) => shown.iter().for_each(|(_, bar)| bar.set_message(format!("{loss:.4}"))),
+            Event::Loss(loss) => shown.iter().for_each(|current| current.bar.set_message(format!("{loss:.4}"))),
             Event::Note(text) => {
                 // A note that cannot be shown is no reason to stop.
                 let say = || _ = writeln!(std::io::stderr(), "{}", plain(text));
-                shown.as_ref().map_or_else(say, |(_, bar)| bar.suspend(say));
+                shown.as_ref().map_or_else(say, |current| current.bar.suspend(say));
             }
+            _ => {}
         }
-    })
+    });
+    progress.with_spelling(flags::spell)
 }
 
 fn bar(stage: Stage, done: u64, total: u64) -> ProgressBar {
@@ -43,6 +52,7 @@ fn bar(stage: Stage, done: u64, total: u64) -> ProgressBar {
         Stage::Refine => ("refining", "{pos}/{len} rounds"),
         Stage::Read => ("reading pictures", "{pos}/{len}"),
         Stage::Train => ("training", "{pos}/{len} steps, loss {msg}"),
+        _ => ("working", "{pos}/{len}"),
     };
     let bar = ProgressBar::new(total).with_position(done).with_finish(ProgressFinish::AndClear);
     // A resumed run has not done its earlier steps in no time.

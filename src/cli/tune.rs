@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use fewstep::{Progress, SolverOptions, SolverScores, Tuner, Variance};
 use serde_json::json;
 
-use super::{ModelArguments, Results};
-use crate::tune::{self, Effort, Outcome, Subject};
-use crate::{InvalidRequest, Progress, ScheduleOptions, Variance};
+use crate::arguments::{ModelArguments, ScheduleArguments};
+use crate::flags::{invalid, one_of};
+use crate::terminal::Results;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("work").required(true).multiple(true))]
@@ -22,7 +23,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N", requires = "steps")]
     trajectories: Option<usize>,
     /// Choices of times to try
-    #[arg(long, value_name = "N", default_value_t = 12, requires = "steps")]
+    #[arg(long, value_name = "N", default_value_t = SolverOptions::new(1).grids, requires = "steps")]
     grids: usize,
     /// Evaluate near these timesteps, noisiest first, in place of searching
     #[arg(long, value_name = "T,..", value_delimiter = ',', requires = "steps", conflicts_with = "grids")]
@@ -34,7 +35,7 @@ pub struct Arguments {
     #[arg(long, requires = "steps", conflicts_with_all = ["grids", "times"])]
     resume: bool,
     /// Estimate what `generate --variance` needs
-    #[arg(long, value_name = "NAME", group = "work")]
+    #[arg(long, value_name = "NAME", group = "work", value_parser = one_of::<Variance>())]
     variance: Option<Variance>,
     /// A folder of pictures to estimate the variance from [default: the model's own samples]
     #[arg(long, value_name = "DIR", requires = "variance")]
@@ -48,45 +49,44 @@ pub struct Arguments {
     #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
-    schedule: ScheduleOptions,
+    schedule: ScheduleArguments,
 }
 
 pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()> {
     if let Some(head) = arguments.variance.filter(|&variance| variance != Variance::Analytic) {
-        return Err(InvalidRequest(format!(
+        return Err(invalid(format!(
             "--variance {head} is trained, not estimated; use `fewstep finetune --variance {head}`"
-        ))
-        .into());
+        )));
     }
-    let mut model = arguments.model.load(arguments.schedule, progress)?;
-    let mut subject = Subject::new(&mut model, arguments.prompt, arguments.cfg_scale)?;
+    let mut session = arguments.model.load(arguments.schedule.options(), progress)?.session()?;
+    let mut tuner = Tuner::new(&mut session, &arguments.prompt, arguments.cfg_scale)?;
     if let Some(steps) = arguments.steps {
-        let outcome = tune::fit_solver(
-            &mut subject,
+        let options = SolverOptions {
             steps,
-            Effort {
-                trajectories: arguments.trajectories,
-                grids: arguments.grids,
-                times: &arguments.times,
-                rounds: arguments.refine,
-                resumes: arguments.resume,
-            },
-        )?;
-        let Outcome { seeds, fitted_db, rival, rival_db, path } = outcome;
-        let path = path.map(|path| path.display().to_string());
-        let verdict =
-            path.as_ref().map_or("it does not win, so it was not kept".into(), |path| format!("kept as {path}"));
-        let scores = format!("{fitted_db:6.1} dB  the new solver\n{rival_db:6.1} dB  {rival}");
-        out.print(
-            format!(
-                "mean PSNR against the accurate image, on {seeds} seeds that were not fitted on:\n{scores}\n{verdict}"
-            ),
-            json!({"path": path, "seeds": seeds, "fitted_db": fitted_db, "rival": rival, "rival_db": rival_db}),
-        )?;
+            trajectories: arguments.trajectories,
+            grids: arguments.grids,
+            times: arguments.times,
+            refine: arguments.refine,
+            resume: arguments.resume,
+        };
+        print_scores(tuner.fit_solver(&options)?, out)?;
     }
     if arguments.variance.is_some() {
-        let path = tune::estimate_variances(&mut subject, arguments.data.as_deref())?.display().to_string();
+        let path = tuner.estimate_variances(arguments.data.as_deref())?.display().to_string();
         out.print(format!("kept as {path}"), json!({"path": path}))?;
     }
     Ok(())
+}
+
+fn print_scores(scores: SolverScores, out: Results) -> Result<()> {
+    let SolverScores { seeds, fitted_db, rival, rival_db, path, .. } = scores;
+    let path = path.map(|path| path.display().to_string());
+    let lines = [
+        format!("mean PSNR against the accurate image, on {seeds} seeds that were not fitted on:"),
+        format!("{fitted_db:6.1} dB  the new solver"),
+        format!("{rival_db:6.1} dB  {rival}"),
+        path.as_ref().map_or("it does not win, so it was not kept".into(), |path| format!("kept as {path}")),
+    ];
+    let value = json!({"path": path, "seeds": seeds, "fitted_db": fitted_db, "rival": rival, "rival_db": rival_db});
+    out.print(lines.join("\n"), value)
 }

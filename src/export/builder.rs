@@ -1,66 +1,101 @@
-//! Builds an ONNX graph node by node, streaming its weights into a bundle.
+//! Builds an ONNX graph node by node, passing its weights on to a bundle as it goes.
 
-use anyhow::Result;
-use tract_onnx::pb::tensor_shape_proto::Dimension;
-use tract_onnx::pb::{GraphProto, ModelProto, TensorProto, ValueInfoProto};
+use anyhow::{Context, Result};
+use tract_onnx::pb::{GraphProto, ModelProto, TensorProto};
 
-use super::tensors::Tensors;
+use super::weight_source::WeightSource;
 use crate::bundle::onnx::{self, Attribute};
-use crate::bundle::{NetworkWriter, Written, cache};
-use crate::{Progress, Stage};
+use crate::bundle::{ComponentWriter, Ports, WrittenComponent, cache};
+use crate::progress::{Progress, Stage};
 
-/// The name of a value in the graph.
+/// The name of a value in the graph. An input's is that of its port.
 pub type Value = String;
 
-pub struct Builder<'a> {
-    /// The graph, and the model that it goes back into.
-    graph: GraphProto,
+/// A component's graph while it is being built.
+pub struct Graph {
     model: ModelProto,
-    tensors: Tensors<'a>,
-    writer: NetworkWriter,
-    progress: &'a Progress,
-    /// The layer being built, which names its nodes.
-    scope: String,
-    /// Whether the next layer has no bias.
-    pub(super) is_unbiased: bool,
+    weights: WeightSource,
+    writer: ComponentWriter,
+    progress: Progress,
 }
 
-impl<'a> Builder<'a> {
-    pub fn new(tensors: Tensors<'a>, writer: NetworkWriter, progress: &'a Progress) -> Self {
-        Self::extend(
-            onnx::model(GraphProto { name: "network".into(), ..Default::default() }),
-            tensors,
-            writer,
-            progress,
-        )
+/// Adds to a [`Graph`] under a prefix, which is the path of a module in the checkpoint. It names both the weights
+/// and the nodes.
+pub struct Builder<'a> {
+    graph: &'a mut Graph,
+    prefix: String,
+}
+
+impl Graph {
+    pub fn new(weights: WeightSource, writer: ComponentWriter, progress: &Progress) -> Self {
+        let empty = GraphProto { name: "network".into(), ..Default::default() };
+        Self::extending(onnx::model(empty), weights, writer, progress)
     }
 
     /// Adds to a model whose weights `writer` already has.
-    pub fn extend(mut model: ModelProto, tensors: Tensors<'a>, writer: NetworkWriter, progress: &'a Progress) -> Self {
-        Self {
-            graph: model.graph.take().unwrap_or_default(),
-            model,
-            tensors,
-            writer,
-            progress,
-            scope: String::new(),
-            is_unbiased: false,
+    pub fn extending(model: ModelProto, weights: WeightSource, writer: ComponentWriter, progress: &Progress) -> Self {
+        Self { model, weights, writer, progress: progress.clone() }
+    }
+
+    fn proto(&mut self) -> &mut GraphProto {
+        self.model.graph.get_or_insert_default()
+    }
+
+    /// A builder with no prefix.
+    pub fn root(&mut self) -> Builder<'_> {
+        Builder { graph: self, prefix: String::new() }
+    }
+
+    /// Declares those of the `ports` that the graph does not have yet, with a free batch size, and writes the
+    /// component. `values` are what goes to the new outputs, in their order.
+    pub fn finish(mut self, ports: Ports, values: &[&str]) -> Result<WrittenComponent> {
+        self.weights.check_all_read()?;
+        let graph = self.proto();
+        let first_input = graph.input.first().and_then(onnx::declared);
+        let batch = first_input.and_then(|input| input.dims.first().cloned()).unwrap_or(onnx::free("batch"));
+        for input in ports.inputs.iter().skip(graph.input.len()) {
+            graph.input.push(onnx::port_info(&input.port, &batch));
         }
+        let mut values = values.iter();
+        for output in ports.outputs.iter().skip(graph.output.len()) {
+            let value = values.next().with_context(|| format!("nothing computes the output `{}`", output.name))?;
+            graph.node.push(onnx::node("Identity", &[value], &output.name, &[]));
+            graph.output.push(onnx::port_info(output, &batch));
+        }
+        self.writer.finish(self.model, ports)
+    }
+}
+
+impl Builder<'_> {
+    /// A builder for a module within this one.
+    pub fn at(&mut self, module: impl std::fmt::Display) -> Builder<'_> {
+        Builder { prefix: self.path_of(module), graph: self.graph }
     }
 
-    pub fn enter(&mut self, layer: &str) {
-        self.scope = layer.into();
+    pub fn prefix(&self) -> &str {
+        &self.prefix
     }
 
-    /// Leaves out the next layer's bias.
-    pub fn unbiased(&mut self) -> &mut Self {
-        self.is_unbiased = true;
-        self
+    fn path_of(&self, name: impl std::fmt::Display) -> String {
+        if self.prefix.is_empty() { name.to_string() } else { format!("{}.{name}", self.prefix) }
     }
 
+    /// This module's tensor `name`, with this shape.
+    pub fn weight(&mut self, name: &str, shape: &[usize]) -> Result<Value> {
+        let name = self.path_of(name);
+        let graph = &mut *self.graph;
+        let initializer = graph.weights.write(&name, shape, &mut graph.writer)?;
+        graph.proto().initializer.push(initializer);
+        let total = graph.weights.total();
+        graph.progress.go_on(Stage::Export, total - graph.weights.unread(), total)?;
+        Ok(name)
+    }
+
+    /// Adds a node of one of ONNX's operators, and returns its output.
     pub fn op(&mut self, op: &str, inputs: &[&str], attributes: &[(&str, Attribute)]) -> Value {
-        let output = format!("{}/{op}_{}", self.scope, self.graph.node.len());
-        self.graph.node.push(onnx::node(op, inputs, &output, attributes));
+        let nodes = &mut self.graph.proto().node;
+        let output = format!("{}/{op}_{}", self.prefix, nodes.len());
+        nodes.push(onnx::node(op, inputs, &output, attributes));
         output
     }
 
@@ -68,17 +103,10 @@ impl<'a> Builder<'a> {
     pub fn split(&mut self, input: &str, axis: i64) -> [Value; 2] {
         let first = self.op("Split", &[input], &[("axis", Attribute::Int(axis))]);
         let second = format!("{first}/second");
-        self.graph.node.last_mut().into_iter().for_each(|split| split.output.push(second.clone()));
+        if let Some(split) = self.graph.proto().node.last_mut() {
+            split.output.push(second.clone());
+        }
         [first, second]
-    }
-
-    /// The checkpoint's tensor `name`, with this shape.
-    pub fn weight(&mut self, name: &str, shape: &[usize]) -> Result<Value> {
-        let values = self.tensors.take(name, shape)?;
-        self.graph.initializer.push(self.writer.add(name, shape, &values)?);
-        let (done, total) = self.tensors.progress();
-        self.progress.go_on(Stage::Export, done, total)?;
-        Ok(name.into())
     }
 
     pub fn floats(&mut self, shape: &[usize], values: &[f32]) -> Value {
@@ -93,9 +121,10 @@ impl<'a> Builder<'a> {
     fn constant(&mut self, mut tensor: TensorProto) -> Value {
         let key = cache::key(&[format!("{} {:?}", tensor.data_type, tensor.dims).as_bytes(), &tensor.raw_data]);
         let name = format!("constant_{}", &key[..12]);
-        if self.graph.initializer.iter().all(|known| known.name != name) {
+        let initializers = &mut self.graph.proto().initializer;
+        if initializers.iter().all(|known| known.name != name) {
             tensor.name = name.clone();
-            self.graph.initializer.push(tensor);
+            initializers.push(tensor);
         }
         name
     }
@@ -120,33 +149,4 @@ impl<'a> Builder<'a> {
     pub fn transpose(&mut self, input: &str, order: &[i64]) -> Value {
         self.op("Transpose", &[input], &[("perm", Attribute::Ints(order))])
     }
-
-    /// Declares an input. Its batch size is free.
-    pub fn input(&mut self, name: &str, dims: &[Dimension]) {
-        self.graph.input.push(declare(name, dims));
-    }
-
-    pub fn output(&mut self, name: &str, value: &str, dims: &[Dimension]) {
-        self.graph.node.push(onnx::node("Identity", &[value], name, &[]));
-        self.graph.output.push(declare(name, dims));
-    }
-
-    pub fn output_like_the_first(&mut self, name: &str, value: &str) {
-        self.graph.node.push(onnx::node("Identity", &[value], name, &[]));
-        self.graph.output.push(ValueInfoProto { name: name.into(), ..self.graph.output[0].clone() });
-    }
-
-    pub fn finish(self) -> Result<Written> {
-        self.tensors.check_all_read()?;
-        self.writer.finish(&ModelProto { graph: Some(self.graph), ..self.model })
-    }
-}
-
-fn declare(name: &str, dims: &[Dimension]) -> ValueInfoProto {
-    onnx::value_info(name, onnx::FLOAT, [onnx::free("batch")].into_iter().chain(dims.iter().cloned()))
-}
-
-/// The dimensions of an image of any size, whose names start with `prefix`.
-pub fn image_dims(channels: usize, prefix: &str) -> [Dimension; 3] {
-    [onnx::fixed(channels), onnx::free(&format!("{prefix}height")), onnx::free(&format!("{prefix}width"))]
 }

@@ -1,153 +1,184 @@
-//! Turns an ONNX file that someone else exported into a bundle's graph.
+//! Turns an ONNX file that someone else exported into a bundle's component, with our names and types for its ports.
 
 use std::collections::HashMap;
-use std::path::{Component, Path};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use memmap2::Mmap;
+use anyhow::{Context, Result, ensure};
 use prost::Message;
 use tract_onnx::pb::tensor_proto::DataType;
-use tract_onnx::pb::tensor_shape_proto::Dimension;
-use tract_onnx::pb::{GraphProto, ModelProto, TensorProto};
+use tract_onnx::pb::{GraphProto, ModelProto, NodeProto, ValueInfoProto};
 
-use crate::bundle::onnx::{self, Attribute};
-use crate::bundle::{Assumption, LATENT, Manifest, NetworkWriter, PREDICTION, SAMPLE, TIMESTEP, Written, files};
-use crate::{Progress, Stage};
+use super::import_weights;
+use crate::bundle::names::{CONTEXT, SAMPLE, TIMESTEP, TOKENS};
+use crate::bundle::onnx::{self, Attribute, Declared};
+use crate::bundle::{Assumption, ComponentWriter, ElementType, Port, Ports, WrittenComponent};
+use crate::files;
+use crate::progress::Progress;
 
-/// Smaller tensors may be scales or bounds that shape inference must read, and stay in the graph.
-const SMALLEST_WEIGHT: usize = 16;
+/// What other exporters call our ports.
+const ALIASES: [(&str, &[&str]); 4] = [
+    (SAMPLE, &["x", "latent", "hidden_states"]),
+    (TIMESTEP, &["t", "time", "timesteps"]),
+    (CONTEXT, &["encoder_hidden_states"]),
+    (TOKENS, &["input_ids"]),
+];
 
-/// How a bundle declares a value: its name, and its dimensions after the batch.
-pub type Declared<'a> = (&'a str, Vec<Dimension>);
+pub struct ForeignGraph {
+    model: ModelProto,
+    path: PathBuf,
+}
 
-pub fn read(path: &Path) -> Result<ModelProto> {
-    let mut model =
-        ModelProto::decode(&*files::map(path)?).ok().filter(|model| model.graph.is_some()).with_context(|| {
+impl ForeignGraph {
+    pub fn read(path: &Path) -> Result<Self> {
+        let decoded = ModelProto::decode(&*files::map(path)?).ok().filter(|model| model.graph.is_some());
+        let mut model = decoded.with_context(|| {
             format!("{} is cut short or is not an ONNX model; fetch or export it again", path.display())
         })?;
-    let graph = model.graph.get_or_insert_default();
-    graph.input.retain(|input| !graph.initializer.iter().any(|tensor| tensor.name == input.name));
-    // The image, the timestep, and then the prompt.
-    graph.input.sort_by_key(|input| onnx::declared(input).map(|(_, dims)| (dims.len() != 4, dims.len() == 3)));
-    Ok(model)
+        // Old exporters list the weights among the inputs.
+        let graph = model.graph.get_or_insert_default();
+        graph.input.retain(|input| !graph.initializer.iter().any(|tensor| tensor.name == input.name));
+        Ok(Self { model, path: path.into() })
+    }
+
+    pub fn inputs(&self) -> &[ValueInfoProto] {
+        self.model.graph.as_ref().map_or(&[], |graph| &graph.input)
+    }
+
+    pub fn has_output(&self, name: &str) -> bool {
+        self.model.graph.iter().flat_map(|graph| &graph.output).any(|output| output.name == name)
+    }
+
+    /// The graph's own input for each of `ports`. Exporters often make up names such as `input.1`, so an input
+    /// whose name says nothing goes to the port of its rank. From here on, only our names count.
+    pub fn match_inputs(&self, ports: &Ports) -> Result<Vec<ValueInfoProto>> {
+        let mut unmatched = self.inputs().to_vec();
+        let names: Vec<&String> = self.inputs().iter().map(|input| &input.name).collect();
+        let wanted = ports.inputs.len();
+        ensure!(names.len() == wanted, "its inputs are {names:?}, but it must have {wanted} and an output");
+        let mut matched: Vec<Option<ValueInfoProto>> = vec![None; wanted];
+        for fits in [has_name_of, has_rank_of, |_: &ValueInfoProto, _: &Port| true] {
+            for (input, slot) in ports.inputs.iter().zip(&mut matched).filter(|(_, slot)| slot.is_none()) {
+                *slot = unmatched.iter().position(|own| fits(own, &input.port)).map(|at| unmatched.remove(at));
+            }
+        }
+        Ok(matched.into_iter().flatten().collect())
+    }
+
+    /// What is assumed of a denoiser with these ports, if its timestep is an integer.
+    pub fn rounding(&self, ports: &Ports) -> Option<Assumption> {
+        let own_inputs = self.match_inputs(ports).ok()?;
+        let (_, timestep) = ports.inputs.iter().zip(&own_inputs).find(|(input, _)| input.port.name == TIMESTEP)?;
+        is_integer(onnx::declared(timestep)?.data_type).then_some(Assumption::WholeTimesteps)
+    }
+
+    /// An encoder that draws its own noise would not repeat. Without that noise, it gives its mean.
+    pub fn remove_noise(&mut self) {
+        let nodes = &mut self.model.graph.get_or_insert_default().node;
+        for node in nodes.iter_mut().filter(|node| node.op_type == "RandomNormalLike") {
+            // Zeros of the same shape are the input less itself.
+            node.op_type = "Sub".into();
+            node.attribute.clear();
+            node.input.extend_from_within(..);
+        }
+    }
+
+    /// Writes it with these ports. Its outputs are taken in their order, and any further ones are dropped.
+    pub fn write(mut self, ports: Ports, mut writer: ComponentWriter, progress: &Progress) -> Result<WrittenComponent> {
+        let converted = self.match_inputs(&ports).and_then(|own_inputs| {
+            let graph = self.model.graph.get_or_insert_default();
+            adapt_interface(graph, &own_inputs, &ports)?;
+            import_weights::move_weights(graph, &self.path, &mut writer, progress)
+        });
+        converted.with_context(|| format!("cannot use {}", self.path.display()))?;
+        writer.finish(self.model, ports)
+    }
 }
 
-/// Writes a bare ONNX file as a bundle's denoiser. It says nothing of its schedule.
-pub fn denoiser(path: &Path, writer: NetworkWriter, progress: &Progress) -> Result<Manifest> {
-    let model = read(path)?;
-    let shape = fixed_shape(&model).with_context(|| format!("cannot use {}", path.display()))?;
-    let dims = shape.map(onnx::fixed).to_vec();
-    let inputs = [(SAMPLE, dims.clone()), (TIMESTEP, Vec::new())];
-    let assumed = [Assumption::Betas, Assumption::Prediction].into_iter().chain(rounding(&model)).collect();
-    let written = write((model, path), &inputs, (PREDICTION, dims), writer, progress)?;
-    Ok(Manifest { assumed, ..Manifest::new("", shape, None, written, Default::default()) })
+/// The files beside a graph that may hold its weights, by the names that exporters give them.
+pub fn data_files(graph: &Path) -> impl Iterator<Item = PathBuf> {
+    let by_extension = ["onnx.data", "onnx_data", "data", "weights"].map(|extension| graph.with_extension(extension));
+    by_extension.into_iter().chain([graph.with_file_name("weights.pb")]).filter(|path| path.is_file())
 }
 
-/// What is assumed of a denoiser that was [`read`], if its timestep is an integer.
-pub fn rounding(model: &ModelProto) -> Option<Assumption> {
-    let (data_type, _) = onnx::declared(model.graph.as_ref()?.input.get(1)?)?;
-    is_integer(data_type).then_some(Assumption::WholeTimesteps)
+/// A name counts only where the rank allows it, since `x` may be anything.
+fn has_name_of(own: &ValueInfoProto, port: &Port) -> bool {
+    let is_alias = ALIASES.iter().any(|(name, aliases)| *name == port.name && aliases.contains(&own.name.as_str()));
+    (own.name == port.name || is_alias) && (port.shape.is_empty() || has_rank_of(own, port))
+}
+
+fn has_rank_of(own: &ValueInfoProto, port: &Port) -> bool {
+    onnx::declared(own).is_some_and(|declared| declared.dims.len() == 1 + port.shape.len())
 }
 
 fn is_integer(data_type: i32) -> bool {
     [DataType::Int64 as i32, DataType::Int32 as i32].contains(&data_type)
 }
 
-fn fixed_shape(model: &ModelProto) -> Result<[usize; 3]> {
-    let inputs = model.graph.as_ref().map_or(&[][..], |graph| &graph.input);
-    let [sample, _] = inputs else {
-        let names: Vec<_> = inputs.iter().map(|input| &input.name).collect();
-        bail!(
-            "its inputs are {names:?}, but a denoiser takes an image and a timestep, and returns an image; for Stable Diffusion, pass the whole folder"
-        )
-    };
-    let Some((onnx::FLOAT, [_, channels, height, width])) = onnx::declared(sample) else {
-        bail!("its input `{}` is not f32 of shape [batch, channels, height, width]", sample.name)
-    };
-    let [Some(channels), Some(height), Some(width)] = [channels, height, width].map(onnx::fixed_size) else {
-        bail!("its input `{}` has a free channel count, height or width; export it with those fixed", sample.name)
-    };
-    Ok([channels, height, width])
-}
-
-/// Writes a model that was [`read`] from a path, with a bundle's inputs, output and weights.
-pub fn write(
-    (mut model, path): (ModelProto, &Path),
-    inputs: &[Declared],
-    output: Declared,
-    mut writer: NetworkWriter,
-    progress: &Progress,
-) -> Result<Written> {
-    let graph = model.graph.get_or_insert_default();
-    let converted =
-        adapt_interface(graph, inputs, output).and_then(|()| move_weights(graph, path, &mut writer, progress));
-    converted.with_context(|| format!("cannot use {}", path.display()))?;
-    writer.finish(&model)
-}
-
-/// Reads the inputs' types and ranks from the graph, and converts a bundle's to them.
-fn adapt_interface(graph: &mut GraphProto, inputs: &[Declared], output: Declared) -> Result<()> {
-    let own = std::mem::take(&mut graph.input);
-    let own_names: Vec<_> = own.iter().map(|input| &input.name).collect();
-    ensure!(
-        own.len() == inputs.len() && !graph.output.is_empty(),
-        "its inputs are {own_names:?}, but it must have {} and an output",
-        inputs.len()
-    );
-    let ours = inputs.iter().chain([&output]).map(|(name, _)| (name.to_string(), format!("fewstep/inner_{name}")));
-    let mut names: HashMap<String, String> = ours.collect();
-    names.insert(graph.output[0].name.clone(), output.0.into());
-    let (mut adapter, mut batch) = (Vec::new(), onnx::free("batch"));
-    for (input, (name, dims)) in own.iter().zip(inputs) {
-        let (data_type, own_dims) =
-            onnx::declared(input).with_context(|| format!("its input `{}` has no declared shape", input.name))?;
-        let is_whole = is_integer(data_type);
+/// Gives the graph our ports, and puts nodes before it that convert them to its own types and ranks.
+fn adapt_interface(graph: &mut GraphProto, own_inputs: &[ValueInfoProto], ports: &Ports) -> Result<()> {
+    ensure!(graph.output.len() >= ports.outputs.len(), "it has {} outputs, which is too few", graph.output.len());
+    // A value within the graph may already have one of our names.
+    let our_names = ports.inputs.iter().map(|input| &input.port).chain(&ports.outputs).map(|port| &port.name);
+    let mut renamed: HashMap<String, String> =
+        our_names.map(|name| (name.clone(), format!("fewstep/inner_{name}"))).collect();
+    for (own, port) in graph.output.iter().zip(&ports.outputs) {
+        renamed.insert(own.name.clone(), port.name.clone());
+    }
+    let mut conversions = Vec::new();
+    let mut batch = onnx::free("batch");
+    for (own, input) in own_inputs.iter().zip(&ports.inputs) {
+        let declared =
+            onnx::declared(own).with_context(|| format!("its input `{}` has no declared shape", own.name))?;
         ensure!(
-            is_whole || data_type == onnx::FLOAT || dims.is_empty(),
-            "its input `{}` is not f32; export it in f32, and use --precision half",
-            input.name
+            is_integer(declared.data_type) || declared.data_type == onnx::FLOAT || input.port.shape.is_empty(),
+            "its input `{}` is not f32; export it in f32, which fewstep can then run in half",
+            own.name
         );
         // A scalar timestep serves one image at a time.
-        if let Some(size) = own_dims.first().map_or(Some(1), onnx::fixed_size) {
+        if let Some(size) = declared.dims.first().map_or(Some(1), onnx::fixed_size) {
             ensure!(size == 1, "its batch size is fixed above 1; export it with a free batch size");
             batch = onnx::fixed(1);
         }
-        let mut value = name.to_string();
-        let mut then = |op: &str, second: Option<&str>, attributes: &[(&str, Attribute)]| {
-            let next = format!("fewstep/{name}_{op}");
-            adapter.push(onnx::node(
-                op,
-                &[value.as_str()].into_iter().chain(second).collect::<Vec<_>>(),
-                &next,
-                attributes,
-            ));
-            value = next;
-        };
-        if is_whole {
-            then("Round", None, &[]);
-        }
-        if data_type != onnx::FLOAT {
-            then("Cast", None, &[("to", Attribute::Int(data_type.into()))]);
-        }
-        if dims.is_empty() {
-            let shape: Vec<i64> = (0..own_dims.len()).map(|axis| if axis == 0 { -1 } else { 1 }).collect();
-            graph.initializer.push(onnx::tensor("fewstep/shape", onnx::INT64, &[shape.len()], &shape));
-            then("Reshape", Some("fewstep/shape"), &[]);
-        }
-        names.insert(input.name.clone(), value);
+        let nodes = convert_input(graph, &input.port, &declared);
+        let converted = nodes.last().map_or(&input.port.name, |node| &node.name);
+        renamed.insert(own.name.clone(), converted.clone());
+        conversions.extend(nodes);
     }
-    rename(graph, &names);
-    graph.node.splice(0..0, adapter);
-    // An encoder that draws its own noise would not repeat; without it, it gives its mean.
-    for node in graph.node.iter_mut().filter(|node| node.op_type == "RandomNormalLike" && output.0 == LATENT) {
-        (node.op_type, node.attribute) = ("Sub".into(), Vec::new());
-        node.input.extend_from_within(..);
-    }
-    let declare =
-        |(name, dims): &Declared| onnx::value_info(name, onnx::FLOAT, [&batch].into_iter().chain(dims).cloned());
-    (graph.input, graph.output) = (inputs.iter().map(declare).collect(), vec![declare(&output)]);
+    rename(graph, &renamed);
+    graph.node.splice(0..0, conversions);
+    graph.input = ports.inputs.iter().map(|input| onnx::port_info(&input.port, &batch)).collect();
+    graph.output = ports.outputs.iter().map(|output| onnx::port_info(output, &batch)).collect();
     graph.value_info.clear();
     Ok(())
+}
+
+/// The chain of nodes from a port to what the graph has declared.
+fn convert_input(graph: &mut GraphProto, port: &Port, declared: &Declared) -> Vec<NodeProto> {
+    let name = &port.name;
+    let mut nodes: Vec<NodeProto> = Vec::new();
+    let mut append = |op: &str, operands: &[&str], attributes: &[(&str, Attribute)]| {
+        let input = nodes.last().map_or(name, |node| &node.name);
+        nodes.push(onnx::node(
+            op,
+            &[&[input.as_str()], operands].concat(),
+            &format!("fewstep/{name}_{op}"),
+            attributes,
+        ));
+    };
+    if port.element_type == ElementType::F32 && is_integer(declared.data_type) {
+        append("Round", &[], &[]);
+    }
+    if declared.data_type != onnx::element_code(port.element_type) {
+        append("Cast", &[], &[("to", Attribute::Int(declared.data_type.into()))]);
+    }
+    // One number for each image may be declared with any rank.
+    if port.shape.is_empty() {
+        let shape: Vec<i64> = (0..declared.dims.len()).map(|axis| if axis == 0 { -1 } else { 1 }).collect();
+        let shape_name = format!("fewstep/{name}_shape");
+        graph.initializer.push(onnx::tensor(&shape_name, onnx::INT64, &[shape.len()], &shape));
+        append("Reshape", &[&shape_name], &[]);
+    }
+    nodes
 }
 
 fn rename(graph: &mut GraphProto, names: &HashMap<String, String>) {
@@ -157,77 +188,8 @@ fn rename(graph: &mut GraphProto, names: &HashMap<String, String>) {
                 name.clone_from(new);
             }
         }
-        node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_mut()).for_each(|inner| rename(inner, names));
-    }
-}
-
-/// Moves the weights to the bundle's file, and every other tensor into the graph.
-fn move_weights(graph: &mut GraphProto, path: &Path, writer: &mut NetworkWriter, progress: &Progress) -> Result<()> {
-    graph.node.retain_mut(|node| {
-        let value =
-            node.attribute.first_mut().filter(|_| node.op_type == "Constant").and_then(|attribute| attribute.t.take());
-        let Some((tensor, name)) = value.zip(node.output.first()) else { return true };
-        graph.initializer.push(TensorProto { name: name.clone(), ..tensor });
-        false
-    });
-    ensure!(
-        !onnx::has_nested_external(graph),
-        "a tensor within one of its nodes is stored in another file; export it with those in the graph"
-    );
-    let (mut mappings, total) = (HashMap::new(), graph.initializer.len());
-    for (done, tensor) in graph.initializer.iter_mut().enumerate() {
-        let (shape, len) = onnx::shape(tensor)?;
-        if onnx::is_external(tensor) {
-            tensor.raw_data = external_bytes(tensor, path, &mut mappings)?.into();
-            (tensor.data_location, tensor.external_data) = (None, Vec::new());
-            mappings.values().for_each(|file| files::release(file, 0..file.len()));
+        for body in node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_mut()) {
+            rename(body, names);
         }
-        if tensor.data_type == onnx::FLOAT && len >= SMALLEST_WEIGHT {
-            let mut values = std::mem::take(&mut tensor.float_data);
-            values.extend(tensor.raw_data.as_chunks().0.iter().copied().map(f32::from_le_bytes));
-            ensure!(
-                values.len() == len,
-                "tensor `{}` has {} values for the shape {shape:?}",
-                tensor.name,
-                values.len()
-            );
-            // An attention mask may hold infinities, which a weight may not.
-            *tensor = match values.iter().any(|value| value.is_infinite()) {
-                true => onnx::tensor(&tensor.name, onnx::FLOAT, &shape, &values),
-                false => writer.add(&tensor.name, &shape, &values)?,
-            };
-        }
-        progress.go_on(Stage::Export, done + 1, total)?;
     }
-    Ok(())
-}
-
-fn external_bytes<'a>(tensor: &TensorProto, graph: &Path, mappings: &'a mut HashMap<String, Mmap>) -> Result<&'a [u8]> {
-    let (name, location) = (&tensor.name, onnx::external_field(tensor, "location").unwrap_or_default());
-    if !mappings.contains_key(location) {
-        let is_plain =
-            Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(is_plain, "tensor `{name}` is stored at {location}, outside the model's folder");
-        let file = files::parent(graph).join(location);
-        let target = file.canonicalize().with_context(|| format!("cannot open {}", file.display()))?;
-        // In the hub's cache, the graph and its data are both links into one folder of blobs.
-        let is_inside = target.starts_with(files::parent(graph).canonicalize()?)
-            || target.parent() == graph.canonicalize()?.parent();
-        ensure!(is_inside, "tensor `{name}` is stored at {location}, which is a link to outside the model's folder");
-        mappings.insert(location.into(), files::map(&target)?);
-    }
-    let bytes = || {
-        let rest = mappings[location].get(onnx::external_field(tensor, "offset").unwrap_or("0").parse().ok()?..)?;
-        onnx::external_field(tensor, "length").map_or(Some(rest), |length| rest.get(..length.parse().ok()?))
-    };
-    bytes().with_context(|| format!("tensor `{name}` runs past the end of {location}, which may be cut short"))
-}
-
-/// The files beside `path` that may hold its weights, by the names that exporters give them.
-pub fn data_files(path: &Path) -> impl Iterator<Item = std::path::PathBuf> {
-    ["onnx.data", "onnx_data", "data", "weights"]
-        .map(|extension| path.with_extension(extension))
-        .into_iter()
-        .chain([path.with_file_name("weights.pb")])
-        .filter(|path| path.is_file())
 }

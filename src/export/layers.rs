@@ -1,93 +1,152 @@
-//! PyTorch's layers as ONNX nodes. `name` is the layer's name in the checkpoint.
+//! PyTorch's layers as ONNX nodes. Each takes its weights from the builder's prefix.
 
 use anyhow::{Result, ensure};
 
 use super::builder::{Builder, Value};
 use crate::bundle::onnx::Attribute::{Float, Int, Ints, Text};
 
-/// A `[batch, channels, height, width]` value, or a `[batch, tokens, channels]` one.
+/// A `[batch, channels, height, width]`, `[batch, tokens, channels]` or `[batch, channels]` value.
 #[derive(Clone)]
-pub struct Map {
+pub struct Activation {
     pub value: Value,
     pub channels: usize,
 }
 
-impl Map {
+impl Activation {
+    pub fn new(value: impl Into<Value>, channels: usize) -> Self {
+        Self { value: value.into(), channels }
+    }
+
+    /// Another value with as many channels.
     pub fn with(&self, value: Value) -> Self {
         Self { value, channels: self.channels }
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bias {
+    Learned,
+    None,
+}
+
+#[derive(Clone, Copy)]
+pub struct Conv2d {
+    pub channels: usize,
+    pub kernel: usize,
+    pub stride: i64,
+    /// The zeros above and to the left, and those below and to the right.
+    pub pad_before: i64,
+    pub pad_after: i64,
+    pub bias: Bias,
+}
+
+impl Conv2d {
+    /// One that keeps the size, and has a bias.
+    pub fn same(channels: usize, kernel: usize) -> Self {
+        let padding = kernel as i64 / 2;
+        Self { channels, kernel, stride: 1, pad_before: padding, pad_after: padding, bias: Bias::Learned }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct GroupNorm {
+    pub groups: usize,
+    pub epsilon: f32,
+}
+
+/// The shape that PyTorch gives a tensor of our graphs, where a norm's vectors broadcast over an image and
+/// attention's projections are convolutions.
+pub fn checkpoint_shape(name: &str, shape: &[usize]) -> Vec<usize> {
+    match *shape {
+        [channels, 1, 1] => vec![channels],
+        [outputs, inputs, 1, 1] if name.contains(".to_") => vec![outputs, inputs],
+        [1, width] if name == "time_proj.weight" => vec![width],
+        _ => shape.into(),
+    }
+}
+
 impl Builder<'_> {
-    /// A convolution that keeps the size.
-    pub fn conv(&mut self, name: &str, input: &Map, channels: usize, kernel: usize) -> Result<Map> {
-        self.strided_conv(name, input, channels, kernel, 1, [kernel as i64 / 2; 2])
+    fn bias(&mut self, bias: Bias, channels: usize) -> Result<Option<Value>> {
+        (bias == Bias::Learned).then(|| self.weight("bias", &[channels])).transpose()
     }
 
-    /// `padding` is the zeros before and after each axis.
-    pub fn strided_conv(
-        &mut self,
-        name: &str,
-        input: &Map,
-        channels: usize,
-        kernel: usize,
-        stride: i64,
-        padding: [i64; 2],
-    ) -> Result<Map> {
-        self.enter(name);
-        let weight = self.weight(&format!("{name}.weight"), &[channels, input.channels, kernel, kernel])?;
-        let bias = self.bias(name, channels)?;
-        let pads = [padding[0], padding[0], padding[1], padding[1]];
-        let attributes =
-            [("kernel_shape", Ints(&[kernel as i64; 2])), ("strides", Ints(&[stride; 2])), ("pads", Ints(&pads))];
-        Ok(Map {
-            value: self.op(
-                "Conv",
-                &[&input.value, &weight, bias.as_deref().unwrap_or_default()][..2 + usize::from(bias.is_some())],
-                &attributes,
-            ),
-            channels,
-        })
+    pub fn conv(&mut self, input: &Activation, conv: Conv2d) -> Result<Activation> {
+        let weight = self.weight("weight", &[conv.channels, input.channels, conv.kernel, conv.kernel])?;
+        let bias = self.bias(conv.bias, conv.channels)?;
+        let mut inputs = vec![input.value.as_str(), &weight];
+        inputs.extend(bias.as_deref());
+        let attributes = [
+            ("kernel_shape", Ints(&[conv.kernel as i64; 2])),
+            ("strides", Ints(&[conv.stride; 2])),
+            ("pads", Ints(&[conv.pad_before, conv.pad_before, conv.pad_after, conv.pad_after])),
+        ];
+        Ok(Activation::new(self.op("Conv", &inputs, &attributes), conv.channels))
     }
 
-    /// A layer's bias, unless it is one of those that have none.
-    pub fn bias(&mut self, name: &str, channels: usize) -> Result<Option<Value>> {
-        (!std::mem::take(&mut self.is_unbiased)).then(|| self.weight(&format!("{name}.bias"), &[channels])).transpose()
+    /// A linear layer on a `[batch, channels]` value.
+    pub fn linear(&mut self, input: &Activation, channels: usize) -> Result<Activation> {
+        let weight = self.weight("weight", &[channels, input.channels])?;
+        let bias = self.weight("bias", &[channels])?;
+        Ok(Activation::new(self.op("Gemm", &[&input.value, &weight, &bias], &[("transB", Int(1))]), channels))
     }
 
-    /// A linear layer on a `[batch, inputs]` value.
-    pub fn linear(&mut self, name: &str, input: &str, inputs: usize, outputs: usize) -> Result<Value> {
-        self.enter(name);
-        let weight = self.weight(&format!("{name}.weight"), &[outputs, inputs])?;
-        let bias = self.weight(&format!("{name}.bias"), &[outputs])?;
-        Ok(self.op("Gemm", &[input, &weight, &bias], &[("transB", Int(1))]))
+    /// A linear layer on a `[batch, tokens, channels]` value. Its weights keep the checkpoint's order.
+    pub fn token_linear(&mut self, input: &Activation, channels: usize, bias: Bias) -> Result<Activation> {
+        let weight = self.weight("weight", &[channels, input.channels])?;
+        let weight = self.transpose(&weight, &[1, 0]);
+        let mut output = self.op("MatMul", &[&input.value, &weight], &[]);
+        if let Some(bias) = self.bias(bias, channels)? {
+            output = self.op("Add", &[&output, &bias], &[]);
+        }
+        Ok(Activation::new(output, channels))
     }
 
     /// Opset 17 has no group norm; this is the form that runtimes recognise as one.
-    pub fn group_norm(&mut self, name: &str, input: &Map, groups: usize, epsilon: f32) -> Result<Map> {
+    pub fn group_norm(&mut self, input: &Activation, norm: GroupNorm) -> Result<Activation> {
+        let GroupNorm { groups, epsilon } = norm;
         let channels = input.channels;
         ensure!(
             groups > 0 && channels.is_multiple_of(groups),
-            "norm_num_groups is {groups}, which does not divide the {channels} channels of {name}"
+            "norm_num_groups is {groups}, which does not divide the {channels} channels of {}",
+            self.prefix()
         );
-        self.enter(name);
-        let weight = self.weight(&format!("{name}.weight"), &[channels, 1, 1])?;
-        let bias = self.weight(&format!("{name}.bias"), &[channels, 1, 1])?;
+        let weight = self.weight("weight", &[channels, 1, 1])?;
+        let bias = self.weight("bias", &[channels, 1, 1])?;
         let grouped = self.reshape(&input.value, &[0, groups as i64, -1]);
-        let (ones, zeros) = (self.floats(&[groups], &vec![1.0; groups]), self.floats(&[groups], &vec![0.0; groups]));
+        let ones = self.floats(&[groups], &vec![1.0; groups]);
+        let zeros = self.floats(&[groups], &vec![0.0; groups]);
         let normal = self.op("InstanceNormalization", &[&grouped, &ones, &zeros], &[("epsilon", Float(epsilon))]);
         let normal = self.reshape_like(&normal, &input.value);
         let scaled = self.op("Mul", &[&normal, &weight], &[]);
         Ok(input.with(self.op("Add", &[&scaled, &bias], &[])))
     }
 
-    pub fn silu(&mut self, input: &str) -> Value {
-        let gate = self.op("Sigmoid", &[input], &[]);
-        self.op("Mul", &[input, &gate], &[])
+    pub fn layer_norm(&mut self, input: &Activation, epsilon: f32) -> Result<Activation> {
+        let weight = self.weight("weight", &[input.channels])?;
+        let bias = self.weight("bias", &[input.channels])?;
+        Ok(input.with(self.op("LayerNormalization", &[&input.value, &weight, &bias], &[("epsilon", Float(epsilon))])))
+    }
+
+    pub fn relu(&mut self, input: &Activation) -> Activation {
+        input.with(self.op("Relu", &[&input.value], &[]))
+    }
+
+    pub fn silu(&mut self, input: &Activation) -> Activation {
+        let gate = self.op("Sigmoid", &[&input.value], &[]);
+        input.with(self.op("Mul", &[&input.value, &gate], &[]))
+    }
+
+    /// Opset 17 has no GELU; this is the form that runtimes recognise as one.
+    pub fn gelu(&mut self, input: &Activation) -> Activation {
+        let scaled = self.with_scalar("Div", &input.value, std::f32::consts::SQRT_2);
+        let erf = self.op("Erf", &[&scaled], &[]);
+        let gate = self.with_scalar("Add", &erf, 1.0);
+        let product = self.op("Mul", &[&input.value, &gate], &[]);
+        input.with(self.with_scalar("Mul", &product, 0.5))
     }
 
     /// Doubles the size by repeating pixels.
-    pub fn upsample(&mut self, input: &Map) -> Map {
+    pub fn upsample(&mut self, input: &Activation) -> Activation {
         let scales = self.floats(&[4], &[1.0, 1.0, 2.0, 2.0]);
         let attributes = [
             ("mode", Text("nearest")),
@@ -98,36 +157,23 @@ impl Builder<'_> {
     }
 
     /// Halves the size by averaging.
-    pub fn average_pool(&mut self, input: &Map) -> Map {
-        input.with(self.op(
-            "AveragePool",
-            &[&input.value],
-            &[("kernel_shape", Ints(&[2, 2])), ("strides", Ints(&[2, 2]))],
-        ))
+    pub fn average_pool(&mut self, input: &Activation) -> Activation {
+        let attributes = [("kernel_shape", Ints(&[2, 2])), ("strides", Ints(&[2, 2]))];
+        input.with(self.op("AveragePool", &[&input.value], &attributes))
     }
 
-    pub fn concat(&mut self, first: &Map, second: &Map) -> Map {
+    /// Joins two images along their channels.
+    pub fn concat(&mut self, first: &Activation, second: &Activation) -> Activation {
         let value = self.op("Concat", &[&first.value, &second.value], &[("axis", Int(1))]);
-        Map { value, channels: first.channels + second.channels }
+        Activation::new(value, first.channels + second.channels)
     }
 
-    /// `(branch + skip) / divisor`.
-    pub fn residual(&mut self, branch: &Map, skip: &Map, divisor: f32) -> Map {
-        let sum = self.op("Add", &[&branch.value, &skip.value], &[]);
-        branch.with(if divisor == 1.0 { sum } else { self.with_scalar("Div", &sum, divisor) })
+    pub fn add(&mut self, left: &Activation, right: &Activation) -> Activation {
+        left.with(self.op("Add", &[&left.value, &right.value], &[]))
     }
 
-    /// Scaled dot-product attention between the pixels of three maps of one shape.
-    pub fn attend(&mut self, [query, key, value]: [&Map; 3], head_size: usize) -> Map {
-        let by_head = [0, (query.channels / head_size) as i64, head_size as i64, -1];
-        // Scaling the queries, not the scores, keeps the scores within fp16's range.
-        let scaled = self.with_scalar("Mul", &query.value, 1.0 / (head_size as f32).sqrt());
-        let [queries, keys, values] = [&scaled, &key.value, &value.value].map(|map| self.reshape(map, &by_head));
-        let [queries, values] = [queries, values].map(|map| self.transpose(&map, &[0, 1, 3, 2]));
-        let scores = self.op("MatMul", &[&queries, &keys], &[]);
-        let weights = self.op("Softmax", &[&scores], &[("axis", Int(-1))]);
-        let mixed = self.op("MatMul", &[&weights, &values], &[]);
-        let mixed = self.transpose(&mixed, &[0, 1, 3, 2]);
-        query.with(self.reshape_like(&mixed, &query.value))
+    /// Adds no node for a divisor of 1.
+    pub fn divide(&mut self, input: Activation, divisor: f32) -> Activation {
+        if divisor == 1.0 { input } else { input.with(self.with_scalar("Div", &input.value, divisor)) }
     }
 }

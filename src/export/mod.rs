@@ -1,33 +1,20 @@
-//! Checkpoint → bundle. Each architecture is described here, once.
+//! Writing a bundle's components: building a graph from a checkpoint's tensors, importing someone else's graph, and
+//! changing a bundle into another.
 
-pub mod adapter;
-mod adapter_config;
-mod autoencoder;
-mod blocks;
+mod adapt;
+mod attention;
 mod builder;
-mod catalogue;
-mod checkpoint;
-mod clip;
-mod config;
-mod convert;
-pub mod derive;
-pub mod diffusers;
 pub mod head;
-mod import;
+pub mod import;
+mod import_weights;
 mod layers;
-mod origin;
-mod schedule;
-mod scheduler;
-mod source;
-mod tensors;
-mod tokenizer;
-mod transformer;
-mod unet;
-mod unet_config;
+mod weight_source;
 
-pub use origin::{Base, Origin};
-pub use schedule::ScheduleOptions;
-pub use source::Source;
+pub use adapt::{Adapter, AdapterStack};
+pub use attention::Qkv;
+pub use builder::{Builder, Graph, Value};
+pub use layers::{Activation, Bias, Conv2d, GroupNorm, checkpoint_shape};
+pub use weight_source::WeightSource;
 
-/// Raise this when the exporter writes something else, so that cached bundles are made again.
-const REVISION: u8 = 3;
+/// Raise this when the same checkpoint is exported to other graphs or settings, so that cached bundles are made again.
+pub const REVISION: u8 = 4;

@@ -2,13 +2,16 @@
 
 use std::path::Path;
 
-use crate::{Precision, Progress};
+use crate::backend::Precision;
+use crate::error::{Field, message};
+use crate::progress::Progress;
 
 /// What Stable Diffusion's decoder holds for each pixel. U-Nets on pixels need about as much.
 const BYTES_FOR_A_PIXEL: u64 = 2200;
 
 /// Says so if the model would not fit.
-pub fn is_short(parameters: usize, [_, height, width]: [usize; 3], precision: Precision, progress: &Progress) -> bool {
+pub fn is_short(parameters: usize, image_shape: [usize; 3], precision: Precision, progress: &Progress) -> bool {
+    let [_, height, width] = image_shape;
     // Packing for Winograd's algorithm about doubles the weights.
     let weights = (parameters as u64).saturating_mul(if precision == Precision::F32 { 8 } else { 4 });
     let needed = weights.saturating_add(BYTES_FOR_A_PIXEL * (height * width) as u64);
@@ -17,10 +20,12 @@ pub fn is_short(parameters: usize, [_, height, width]: [usize; 3], precision: Pr
     let free = system.available_memory().min(cgroup_room(Path::new("/")).unwrap_or(u64::MAX));
     let is_short = system.total_memory() > 0 && needed > free;
     if is_short {
-        progress.note(&format!(
-            "this needs about {} MB and {} MB are free, so --low-memory is on",
-            needed / 1_000_000,
-            free / 1_000_000
+        let needed_mb = needed / 1_000_000;
+        let free_mb = free / 1_000_000;
+        progress.note(message!(
+            "this needs about {needed_mb} MB and {free_mb} MB are free, so ",
+            Field::LowMemory,
+            " is on"
         ));
     }
     is_short

@@ -1,26 +1,40 @@
-//! Noise → denoise → decode: prompts, guidance, and pictures in and out.
+//! The library's front door: a model, a session that runs it, and a request's way through conditioning, denoising and
+//! decoding. It knows no family by name.
 
-#[cfg(any(feature = "cli", feature = "train"))]
-pub mod album;
+mod array_serde;
+mod bench;
+mod conditioning;
 mod custom;
-mod guide;
+mod exporting;
+mod guided_denoiser;
+mod inspection;
 mod latent;
+mod loaded;
 mod memory;
 mod model;
+mod model_files;
+mod model_source;
 mod networks;
-#[cfg(any(feature = "cli", feature = "train"))]
-pub mod photo;
-pub mod picture;
+mod options;
 mod preview;
-mod prompt;
-mod recipe;
 mod request;
-mod stages;
+mod resolve;
+mod run;
+mod schedule_options;
+mod session;
+mod tokenizers;
 
+pub use bench::{BenchOptions, Timing};
 pub use custom::sample;
-pub use guide::{Guidance, Guide};
-pub use model::{DEFAULT_MODEL, LoadOptions, Model, save_png};
-pub use preview::Preview;
-pub use recipe::{Recipe, fitted_solver};
+pub use exporting::{ExportOptions, export, export_diffusers};
+pub use guided_denoiser::{Guidance, GuidedDenoiser};
+pub use inspection::{ModelInfo, cache_folders, inspect};
+pub use loaded::LoadedModel;
+pub use model::{DEFAULT_MODEL, Model};
+pub use model_files::Base;
+pub use options::LoadOptions;
+pub use preview::{Preview, Watcher};
 pub use request::Request;
-pub use stages::{Hooks, Pipeline};
+pub use resolve::ResolvedRequest;
+pub use schedule_options::ScheduleOptions;
+pub use session::Session;

@@ -1,76 +1,106 @@
-//! The library's front door.
+//! A loaded model, as a program holds it.
 
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use ndarray::{Array3, Array4, ArrayView3, ArrayView4};
+use ndarray::{Array3, Array4, ArrayView3};
 
-use super::picture::Grid;
-use super::{Hooks, Pipeline, Preview, Request};
-use crate::bundle::files;
-use crate::error::require;
-use crate::{DeviceOptions, Manifest, NotFinite, Progress, ScheduleOptions};
+use super::loaded::{self, LoadedModel};
+use super::model_files::{Base, Change};
+use super::model_source::ModelSource;
+use super::options::LoadOptions;
+use super::preview::Preview;
+use super::request::Request;
+use super::resolve::find_solver;
+use super::session::Session;
+use crate::backend::DeviceOptions;
+use crate::bundle::Manifest;
+use crate::process::ScheduleConfig;
+use crate::progress::Progress;
 
 /// The model that the command line uses unless it is given another.
 pub const DEFAULT_MODEL: &str = "google/ddpm-cifar10-32";
 
-/// How to load a model. Start from `LoadOptions::default()`, since fields may be added.
-#[derive(Clone, Debug, Default)]
-pub struct LoadOptions {
-    /// The images' width, if not the model's own.
-    pub width: Option<usize>,
-    /// The images' height, if not the model's own.
-    pub height: Option<usize>,
-    /// A LoRA adapter to merge into it.
-    pub lora: Option<PathBuf>,
-    /// An autoencoder to use in place of its own: a diffusers folder or a hub id.
-    pub vae: Option<PathBuf>,
-    /// Where and how it runs.
-    pub device: DeviceOptions,
-    /// Changes to its schedule.
-    pub schedule: ScheduleOptions,
-    /// Who hears how the work goes.
-    pub progress: Progress,
-}
-
-/// A diffusion model at one image size.
+/// A diffusion model: its manifest, graphs and weights. No request changes it.
 ///
-/// Threads can share one. Their requests take turns, since each uses all of the model's own threads,
-/// so a callback must not call the model that is calling it.
+/// Its `generate` methods share one [`Session`], so requests from several threads take turns, and a callback must
+/// not call them again. [`Self::session`] makes a session that is the caller's own.
 pub struct Model {
-    manifest: Manifest,
-    shape: [usize; 3],
-    pipeline: Mutex<Pipeline>,
+    loaded: Arc<LoadedModel>,
+    device: DeviceOptions,
+    progress: Progress,
+    shared_session: Mutex<Session>,
 }
 
 impl Model {
     /// Opens a bundle, a diffusers or optimum folder, an ONNX file or a hub id. All but a bundle are
     /// exported to the cache on first use.
     pub fn load(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
-        let pipeline = Pipeline::load(model, options)?;
-        Ok(Self { manifest: pipeline.manifest().clone(), shape: pipeline.shape(), pipeline: Mutex::new(pipeline) })
+        let loaded = Arc::new(LoadedModel::open(Base::Model(model.as_ref().into()), &options)?);
+        let LoadOptions { device, progress, .. } = options;
+        let shared_session = Session::new(Arc::clone(&loaded), device.clone(), progress.clone())?;
+        Ok(Self { loaded, device, progress, shared_session: Mutex::new(shared_session) })
     }
 
-    fn pipeline(&self) -> MutexGuard<'_, Pipeline> {
-        // A callback that panics leaves nothing that the next request relies on.
-        self.pipeline.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Whether all the files that [`Self::load`] would read are on this machine.
+    pub fn is_at_hand(model: impl AsRef<Path>, options: &LoadOptions) -> bool {
+        let has_base = ModelSource::find(model.as_ref()).is_ok_and(|source| source.is_at_hand());
+        has_base && loaded::changes(options).iter().all(Change::is_at_hand)
+    }
+
+    /// A new session, with the device and the progress that the model was loaded with.
+    pub fn session(&self) -> Result<Session> {
+        self.session_on(self.device.clone(), self.progress.clone())
+    }
+
+    /// A new session with its own options. Sessions share the mapped weights, and each has its own threads.
+    pub fn session_on(&self, device: DeviceOptions, progress: Progress) -> Result<Session> {
+        Session::new(Arc::clone(&self.loaded), device, progress)
     }
 
     /// What the model's bundle says about it.
     pub fn manifest(&self) -> &Manifest {
-        &self.manifest
+        self.loaded.manifest()
     }
 
-    /// The channels, height and width of its images.
+    /// Its schedule, with the changes that it was loaded with.
+    pub fn schedule(&self) -> &ScheduleConfig {
+        self.loaded.schedule.config()
+    }
+
+    /// Whether those changes give it other noise levels, or another prediction, than its manifest does.
+    pub fn has_other_process(&self) -> bool {
+        self.schedule().process() != self.manifest().schedule.process()
+    }
+
+    /// The channels, height and width of its images, for a request that names no size.
     pub fn shape(&self) -> [usize; 3] {
-        self.shape
+        self.manifest().image_shape(self.loaded.sample_shape)
+    }
+
+    /// What changes when any of its files does, or when a release exports them otherwise.
+    pub fn key(&self) -> Result<String> {
+        self.loaded.files.bundle().key()
+    }
+
+    /// The [`ResolvedRequest::solver_key`](crate::ResolvedRequest::solver_key) that a fitted solver for these
+    /// settings would now have, at the model's usual size.
+    pub fn solver_key(&self, steps: usize, cfg_scale: Option<f64>) -> Result<Option<String>> {
+        let model = &self.loaded;
+        let solver = find_solver(&model.tables(), &model.schedule, model.sample_shape, steps, cfg_scale)?;
+        Ok(solver.map(|solver| solver.key))
+    }
+
+    fn shared_session(&self) -> MutexGuard<'_, Session> {
+        // A callback that panics leaves nothing that the next request relies on.
+        self.shared_session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The images as `[count, channels, height, width]`, from about −1 to 1 and not clipped.
     pub fn generate(&self, request: &Request) -> Result<Array4<f32>> {
-        self.gather(request, Hooks::default())
+        self.shared_session().generate(request)
     }
 
     /// [`Self::generate`], calling `watcher` for each image after each evaluation. If that breaks,
@@ -80,13 +110,7 @@ impl Model {
         request: &Request,
         mut watcher: impl FnMut(Preview) -> ControlFlow<()>,
     ) -> Result<Array4<f32>> {
-        self.gather(request, Hooks { watcher: Some(&mut watcher), stand_in: None })
-    }
-
-    fn gather(&self, request: &Request, hooks: Hooks) -> Result<Array4<f32>> {
-        let mut pipeline = self.pipeline();
-        let recipe = pipeline.resolve(request, true)?;
-        pipeline.gather(&recipe, request, hooks)
+        self.shared_session().gather(request, Some(&mut watcher))
     }
 
     /// Passes each image and its number to `receive`, so that memory does not grow with their count.
@@ -95,32 +119,13 @@ impl Model {
         request: &Request,
         receive: impl FnMut(usize, ArrayView3<f32>) -> Result<()>,
     ) -> Result<()> {
-        let mut pipeline = self.pipeline();
-        let recipe = pipeline.resolve(request, false)?;
-        pipeline.follow(&recipe, request, Hooks::default(), receive)
+        let mut session = self.shared_session();
+        let resolved = session.resolve(request)?;
+        session.run(&resolved, None, receive)
     }
 
     /// The image that a [`Preview::estimate`] stands for.
     pub fn decode(&self, estimate: ArrayView3<f32>) -> Result<Array3<f32>> {
-        let mut pipeline = self.pipeline();
-        let shape = pipeline.sample_shape();
-        require!(
-            estimate.shape() == shape,
-            "the estimate has the shape {:?}, but the model's is {shape:?}",
-            estimate.shape()
-        );
-        Ok(Array3::from_shape_vec(self.shape, pipeline.decode(&estimate.iter().copied().collect::<Vec<_>>())?)?)
+        self.shared_session().decode(estimate)
     }
-}
-
-/// Writes images of 1 to 4 channels as one PNG; several make a grid. The file is whole or as it was.
-pub fn save_png(images: ArrayView4<f32>, path: impl AsRef<Path>) -> Result<()> {
-    let (count, channels, height, width) = images.dim();
-    require!(!images.is_empty(), "there is no image to save in {}", path.as_ref().display());
-    if !images.iter().all(|value| value.is_finite()) {
-        return Err(NotFinite(format!("the images for {} hold NaN or infinity", path.as_ref().display())).into());
-    }
-    let mut grid = Grid::new(count, [channels, height, width], 1);
-    images.outer_iter().enumerate().for_each(|(number, image)| grid.place(number, image));
-    files::write_whole(path.as_ref(), |file| grid.write_png(file, &[]))
 }

@@ -1,109 +1,200 @@
-//! A bundle's networks, each started when it is first needed.
+//! A session's compiled networks, each started when it is first needed and kept while it fits the requests.
 
-use std::collections::BTreeMap;
+use anyhow::{Result, ensure};
 
-use anyhow::{Context, Result, ensure};
+use super::memory;
+use super::model_files::ModelFiles;
+use super::tokenizers::Tokenizers;
+use crate::backend::{Backend, Device, Network, Precision};
+use crate::bundle::names::{DECODER, DENOISER};
+use crate::bundle::{Bundle, Input, Manifest, Output, Signature};
+use crate::error::{Field, message};
+use crate::family::{Conditioning, Encoders};
+use crate::progress::{Canceller, Progress};
+use crate::tensor::all_finite;
 
-use crate::Progress;
-use crate::backend::{self, DeviceOptions, Network, Precision};
-use crate::bundle::onnx::Signature;
-use crate::bundle::{Bundle, Component, Role, Weights, cache};
-use crate::export::Origin;
+/// All about a request that decides which networks run.
+#[derive(Clone)]
+pub struct Variant {
+    /// With the request's adapters.
+    pub files: ModelFiles,
+    pub sample_shape: [usize; 3],
+    /// Whether `f32` takes the place of `half`.
+    pub needs_f32: bool,
+    pub canceller: Option<Canceller>,
+}
+
+struct Running {
+    component: String,
+    needs_f32: bool,
+    weights_hash: String,
+    signature: Signature,
+    network: Box<dyn Network + Send>,
+}
 
 pub struct Networks {
-    pub bundle: Bundle,
-    /// What the bundle is made again from, if it is cached and its weights turn out to be damaged.
-    origin: Option<Origin>,
-    pub device: DeviceOptions,
-    pub progress: Progress,
-    /// Whether `f32` has taken the place of `half`.
-    is_widened: bool,
-    running: BTreeMap<Role, (Signature, Box<dyn Network + Send>)>,
+    /// Its `low_memory` is what holds at the present size.
+    device: Device,
+    is_low_memory_asked: bool,
+    /// The shape that the free memory was last compared with.
+    checked_shape: Option<[usize; 3]>,
+    progress: Progress,
+    variant: Variant,
+    running: Vec<Running>,
+    tokenizers: Tokenizers,
+    #[cfg(test)]
+    starts: usize,
 }
 
 impl Networks {
-    pub fn new(bundle: Bundle, origin: Option<Origin>, device: DeviceOptions, progress: Progress) -> Self {
-        Self { bundle, origin, device, progress, is_widened: false, running: BTreeMap::new() }
-    }
-
-    /// Runs in `f32` from now on what would run in `half`. Returns whether that changes anything.
-    pub fn widen(&mut self) -> bool {
-        let is_half = self.running.values().any(|(_, network)| network.precision() == Precision::Half);
-        if !is_half || self.device.precision == Precision::Int8 {
-            return false;
+    pub fn new(variant: Variant, device: Device, progress: Progress) -> Self {
+        Self {
+            is_low_memory_asked: device.options.low_memory,
+            device,
+            checked_shape: None,
+            progress,
+            variant,
+            running: Vec::new(),
+            tokenizers: Tokenizers::default(),
+            #[cfg(test)]
+            starts: 0,
         }
-        self.progress.note("the text encoder's values are too large for half, so this model runs in f32");
-        self.is_widened = true;
-        self.running.clear();
-        true
     }
 
-    /// Calls `read` on a network, and again on a mended bundle if it finds damage in a cached one.
-    fn read<T>(&mut self, role: Role, read: impl Fn(&Component) -> Result<T>) -> Result<T> {
-        let mut is_first = true;
-        cache::repairing(&self.progress, || {
-            if let Some(origin) = self.origin.as_ref().filter(|_| !is_first) {
-                let remade = origin.open(&self.progress)?;
-                ensure!(remade.key()? == self.bundle.key()?, "the model's files have changed; load it again");
-                self.bundle = remade;
-            }
-            is_first = false;
-            let network = self.bundle.networks().find(|network| network.role == role);
-            read(
-                network
-                    .with_context(|| format!("this model has no {role} network; export a checkpoint that has one"))?,
-            )
-        })
+    /// Makes all that follows serve this variant.
+    pub fn select(&mut self, mut variant: Variant) {
+        // The files that are in use may be a mended copy of the same.
+        if variant.files.bundle().folder() == self.bundle().folder() {
+            variant.files = self.variant.files.clone();
+        }
+        self.progress = self.progress.for_request(variant.canceller.as_ref());
+        self.variant = variant;
+        if self.checked_shape != Some(self.variant.sample_shape) {
+            self.fit_memory();
+        }
     }
 
-    pub fn weights(&mut self, role: Role) -> Result<Weights> {
-        self.read(role, Component::weights)
+    fn fit_memory(&mut self) {
+        let shape = self.variant.sample_shape;
+        self.checked_shape = Some(shape);
+        // Those that were compiled for another size would count against the free memory.
+        let manifest = self.variant.files.bundle().manifest();
+        self.running
+            .retain(|running| manifest.signature(&running.component, shape).is_ok_and(|own| own == running.signature));
+        let options = &mut self.device.options;
+        if options.backend == Backend::Cpu && !self.is_low_memory_asked {
+            options.low_memory =
+                memory::is_short(manifest.parameters, manifest.image_shape(shape), options.precision, &self.progress);
+        }
     }
 
-    /// Checks all the weights now, for work that reads them without asking here.
-    pub fn check_weights(&mut self) -> Result<()> {
-        let roles: Vec<Role> = self.bundle.networks().map(|network| network.role).collect();
-        roles.into_iter().try_for_each(|role| self.weights(role).map(drop))
+    pub fn variant(&self) -> &Variant {
+        &self.variant
     }
 
-    /// The network, started for `count` images at a time unless it is already running. With little
-    /// memory, it is the only one that is.
-    pub fn get(&mut self, role: Role, signature: Signature, count: usize) -> Result<&mut dyn Network> {
-        let running = self.running.remove(&role).filter(|(started, _)| *started == signature);
-        if self.device.low_memory {
+    pub fn bundle(&self) -> &Bundle {
+        self.variant.files.bundle()
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// Calls `read` on the bundle, and again on a mended one if it finds damage in the cache.
+    pub fn read<T>(&mut self, read: impl Fn(&Bundle) -> Result<T>) -> Result<T> {
+        self.variant.files.read(&self.progress, read)
+    }
+
+    /// A component, started for `count` images at a time unless it is already running. With little memory, it is
+    /// the only one that is.
+    pub fn get(&mut self, component: &str, signature: Signature, count: usize) -> Result<&mut dyn Network> {
+        let needs_f32 = self.variant.needs_f32;
+        let weights_hash = self.bundle().component(component)?.info.weights_hash.clone();
+        let is_same_slot = |running: &Running| running.component == component && running.needs_f32 == needs_f32;
+        let previous = self.running.iter().position(is_same_slot).map(|index| self.running.swap_remove(index));
+        let fitting = previous.filter(|running| running.signature == signature && running.weights_hash == weights_hash);
+        if self.device.options.low_memory {
             self.running.clear();
         }
-        let running = match running {
+        let running = match fitting {
             Some(running) => running,
             None => {
-                let mut device = self.device.clone();
-                if self.is_widened {
-                    device.precision = Precision::F32;
-                }
-                let progress = self.progress.clone();
-                let network =
-                    self.read(role, |network| backend::load(network, &signature, count, &device, &progress))?;
-                (signature, network)
+                let network = self.start(component, &signature, count)?;
+                Running { component: component.into(), needs_f32, weights_hash, signature, network }
             }
         };
-        Ok(self.running.entry(role).or_insert(running).1.as_mut())
+        let index = self.running.len();
+        self.running.push(running);
+        Ok(self.running[index].network.as_mut())
     }
 
-    /// Runs a network other than the denoiser on one input, for samples of `shape`.
-    pub fn run(&mut self, role: Role, shape: [usize; 3], input: &[f32]) -> Result<Vec<f32>> {
-        let signature = self.bundle.manifest().signature_of(role, shape);
-        let mut output = vec![0.0; signature.output_len(0)];
-        self.progress.check()?;
-        self.get(role, signature, 1)?.run(&[input], &mut [&mut output])?;
-        ensure!(
-            output.iter().all(|value| value.is_finite()),
-            "the {role} network returned NaN or infinity; try --precision f32"
-        );
-        Ok(output)
+    fn start(&mut self, component: &str, signature: &Signature, count: usize) -> Result<Box<dyn Network + Send>> {
+        #[cfg(test)]
+        {
+            self.starts += 1;
+        }
+        let mut device = self.device.clone();
+        if self.variant.needs_f32 {
+            device.options.precision = Precision::F32;
+        }
+        let progress = self.progress.clone();
+        self.read(|bundle| device.load(bundle.component(component)?, signature, count, &progress))
     }
 
     /// Unmaps the networks that only prepare a request.
-    pub fn stop_encoders(&mut self) {
-        self.running.retain(|role, _| matches!(role, Role::Denoiser | Role::Decoder));
+    pub fn release_encoders(&mut self) {
+        self.running.retain(|running| running.component == DENOISER || running.component == DECODER);
+    }
+
+    /// Runs a component on one image, and returns its output of this name.
+    pub fn run_for(&mut self, component: &str, input: Input, output: &str) -> Result<Vec<f32>> {
+        let outputs = self.run(component, &[input])?;
+        let wanted = outputs.iter().find(|values| values.name == output);
+        let wanted = wanted.ok_or_else(|| anyhow::anyhow!("the {component} network has no output `{output}`"))?;
+        Ok(wanted.values.to_floats().into_owned())
+    }
+}
+
+impl Encoders for Networks {
+    fn manifest(&self) -> &Manifest {
+        self.bundle().manifest()
+    }
+
+    fn tokenise(&mut self, file: &str, text: &str) -> Result<Vec<u32>> {
+        self.tokenizers.tokenise(self.variant.files.bundle(), file, text)
+    }
+
+    fn run(&mut self, component: &str, inputs: &[Input]) -> Result<Conditioning> {
+        let signature = self.manifest().signature(component, self.variant.sample_shape)?;
+        let specs = signature.outputs.clone();
+        let mut buffers: Vec<Vec<f32>> = specs.iter().map(|spec| vec![0.0; spec.len()]).collect();
+        let mut outputs: Vec<Output> =
+            specs.iter().zip(&mut buffers).map(|(spec, values)| Output { name: &spec.name, values }).collect();
+        self.progress.check()?;
+        self.get(component, signature, 1)?.run(inputs, &mut outputs)?;
+        ensure!(
+            buffers.iter().all(|values| all_finite(values)),
+            message!("the {component} network returned NaN or infinity; try ", Field::Precision, " f32")
+        );
+        Ok(specs.into_iter().zip(buffers).map(|(spec, values)| Input::floats(spec.name, values)).collect())
+    }
+}
+
+#[cfg(all(test, feature = "text"))]
+mod tests {
+    use crate::{LoadOptions, Model, Request};
+
+    #[test]
+    fn no_network_is_started_again_for_another_prompt() {
+        let bundle = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/bundle-v2");
+        let mut session = Model::load(bundle, LoadOptions::default()).unwrap().session().unwrap();
+        for prompt in ["a cat", "a dog", "a cat"] {
+            session.generate(&Request { prompt: Some(prompt.into()), steps: Some(1), ..Default::default() }).unwrap();
+        }
+        assert_eq!(session.networks.starts, 3);
     }
 }

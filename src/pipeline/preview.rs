@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 use ndarray::{Array3, ArrayView3};
 
-use crate::Interrupted;
+use crate::error::Interrupted;
 use crate::sampler::{Denoiser, Plan};
 
 /// One image, after one evaluation of the network.
@@ -23,31 +23,38 @@ pub struct Preview {
     pub estimate: Array3<f32>,
 }
 
+/// Sees each [`Preview`] of a request, and stops it by breaking.
 pub type Watcher<'a> = dyn FnMut(Preview) -> ControlFlow<()> + 'a;
 
-/// A denoiser that shows each of its estimates.
-pub struct Watched<'a, 'b> {
+/// A denoiser that shows each of its estimates to the watcher, if there is one.
+pub struct WatchedDenoiser<'a, 'b> {
     pub denoiser: &'a mut dyn Denoiser,
-    pub watcher: &'a mut Watcher<'b>,
+    pub watcher: Option<&'a mut Watcher<'b>>,
     pub plan: &'a Plan,
     pub shape: [usize; 3],
-    /// The number of the first image, and the evaluations so far.
-    pub first: usize,
-    pub step: usize,
+    pub first_image: usize,
+    /// Those that it has made so far.
+    pub evaluations: usize,
 }
 
-impl Denoiser for Watched<'_, '_> {
+impl Denoiser for WatchedDenoiser<'_, '_> {
     fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
         self.denoiser.predict(samples, timestep, predictions)?;
-        let (of_state, of_output) = self.plan.prediction.clean_weights(self.plan.levels[self.step]);
+        let Some(watcher) = &mut self.watcher else { return Ok(()) };
+        let levels = self.plan.levels();
+        let clean = self.plan.prediction().clean_weights(levels[self.evaluations]);
+        self.evaluations += 1;
         let len = self.shape.iter().product();
-        self.step += 1;
-        for (image, (sample, prediction)) in
-            (self.first..).zip(samples.chunks_exact(len).zip(predictions.chunks_exact(len)))
-        {
-            let [sample, prediction] = [sample, prediction].map(|values| ArrayView3::from_shape(self.shape, values));
-            let estimate = of_state as f32 * &sample? + of_output as f32 * &prediction?;
-            if (self.watcher)(Preview { image, step: self.step, steps: self.plan.levels.len(), estimate }).is_break() {
+        for (offset, (sample, prediction)) in samples.chunks_exact(len).zip(predictions.chunks_exact(len)).enumerate() {
+            let sample = ArrayView3::from_shape(self.shape, sample)?;
+            let prediction = ArrayView3::from_shape(self.shape, prediction)?;
+            let preview = Preview {
+                image: self.first_image + offset,
+                step: self.evaluations,
+                steps: levels.len(),
+                estimate: clean.of_state as f32 * &sample + clean.of_output as f32 * &prediction,
+            };
+            if watcher(preview).is_break() {
                 return Err(Interrupted.into());
             }
         }

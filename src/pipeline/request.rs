@@ -2,20 +2,34 @@
 
 use anyhow::Result;
 use ndarray::{Array2, Array3};
+use serde::{Deserialize, Serialize};
 
-use crate::error::require;
+use super::array_serde;
+use crate::error::{Field, require};
+use crate::export::Adapter;
 use crate::process::Spacing;
-use crate::sampler::{Choices, Sampler, Variance};
+use crate::progress::Canceller;
+use crate::sampler::{Sampler, SamplerConfig, Variance};
 
 const MOST_IMAGES: usize = 1_000_000;
+const MOST_ADAPTERS: usize = 64;
+/// The most values that are held at once: a gigabyte of them.
+pub const MOST_VALUES: usize = 1 << 28;
 
 /// The images to make. Start from `Request::default()`, since fields may be added.
-#[derive(Clone, Debug)]
+///
+/// With serde, a field that is left out has its default, and an array is its `shape` and its row-major `values`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Request {
     /// How many images.
     pub count: usize,
     /// Image `i` gets the noise of `torch.manual_seed(seed + i)`.
     pub seed: u64,
+    /// The images' width, if not the one that the model was loaded with.
+    pub width: Option<usize>,
+    /// The images' height, likewise.
+    pub height: Option<usize>,
     /// The exact number of network evaluations for each image. By default it is that of a solver that the
     /// user has tuned, the model's own, 10 for a shipped solver, or the nearest to 20 that the sampler can make.
     pub steps: Option<usize>,
@@ -30,10 +44,12 @@ pub struct Request {
     /// The variance of `ddpm` or `ddim`, if not their usual one.
     pub variance: Option<Variance>,
     /// An image to start from: `[channels, height, width]`, from −1 to 1.
+    #[serde(with = "array_serde")]
     pub image: Option<Array3<f32>>,
     /// How far into noise that image is taken, above 0 and up to 1. By default 0.75, or 1 with a mask.
     pub strength: Option<f64>,
     /// The pixels of that image to repaint. The others come back unchanged.
+    #[serde(with = "array_serde")]
     pub mask: Option<Array2<bool>>,
     /// What to show, for a model that takes a prompt.
     pub prompt: Option<String>,
@@ -41,6 +57,11 @@ pub struct Request {
     pub negative_prompt: Option<String>,
     /// How closely the prompt is followed, if not as is usual for the model. Up to 1 there is no guidance.
     pub cfg_scale: Option<f64>,
+    /// LoRA adapters for this request alone. Each new set is merged and packed once, in the cache.
+    pub adapters: Vec<Adapter>,
+    /// Stops this request and its clones, from any thread, after the evaluation that is running.
+    #[serde(skip)]
+    pub canceller: Canceller,
 }
 
 impl Default for Request {
@@ -48,6 +69,8 @@ impl Default for Request {
         Self {
             count: 1,
             seed: 42,
+            width: None,
+            height: None,
             steps: None,
             sampler: Sampler::Auto,
             spacing: None,
@@ -60,25 +83,71 @@ impl Default for Request {
             prompt: None,
             negative_prompt: None,
             cfg_scale: None,
+            adapters: Vec::new(),
+            canceller: Canceller::default(),
         }
     }
 }
 
 impl Request {
-    /// The sampler's options, checked as far as they can be without the model.
-    pub(crate) fn choices(&self) -> Result<Choices> {
-        require!(
-            (1..=MOST_IMAGES).contains(&self.count),
-            "--batch-count is {}, but must be from 1 to {MOST_IMAGES}",
-            self.count
-        );
+    /// Refuses what no model could serve, so that a wrong request need not wait for one to load.
+    pub fn check(&self) -> Result<()> {
+        let count = self.count;
+        require!((1..=MOST_IMAGES).contains(&count), Field::Count, " is {count}, but must be from 1 to {MOST_IMAGES}");
         require!(
             self.image.is_some() || self.strength.is_none() && self.mask.is_none(),
-            "--strength and --mask need --init-image"
+            Field::Strength,
+            " and ",
+            Field::Mask,
+            " need ",
+            Field::Image
         );
-        let strength =
-            self.image.as_ref().map(|_| self.strength.unwrap_or(if self.mask.is_some() { 1.0 } else { 0.75 }));
-        let Self { sampler, steps, spacing, eta, degree, variance, .. } = *self;
-        Choices { sampler, steps, spacing, eta, degree, variance, strength, usual_steps: None }.checked()
+        let adapters = self.adapters.len();
+        require!(adapters <= MOST_ADAPTERS, Field::Adapters, " has {adapters} entries, but may have {MOST_ADAPTERS}");
+        require!(
+            self.adapters.iter().all(|adapter| adapter.strength.is_finite()),
+            Field::Adapters,
+            " has a strength that is NaN or infinite"
+        );
+        self.sampler_config().check()
+    }
+
+    pub(super) fn sampler_config(&self) -> SamplerConfig {
+        let usual_strength = if self.mask.is_some() { 1.0 } else { 0.75 };
+        SamplerConfig {
+            sampler: self.sampler,
+            steps: self.steps,
+            spacing: self.spacing,
+            eta: self.eta,
+            degree: self.degree,
+            variance: self.variance,
+            strength: self.image.as_ref().map(|_| self.strength.unwrap_or(usual_strength)),
+        }
+    }
+
+    /// Refuses a start image or a mask that does not suit images of `shape`.
+    pub(super) fn check_start(&self, shape: [usize; 3]) -> Result<()> {
+        if let Some(image) = &self.image {
+            let own = image.shape();
+            require!(own == shape, Field::Image, " has the shape {own:?}, but the request's images have {shape:?}");
+            require!(image.iter().all(|value| value.is_finite()), Field::Image, " holds NaN or infinity");
+        }
+        if let Some(mask) = &self.mask {
+            let own = mask.shape();
+            let size = &shape[1..];
+            require!(own == size, Field::Mask, " has the shape {own:?}, but the image's is {size:?}");
+            require!(
+                mask.iter().any(|&is_repainted| is_repainted),
+                Field::Mask,
+                " is all black, so nothing would change; make the part to repaint white"
+            );
+        }
+        Ok(())
+    }
+
+    /// The mask at 1/`factor` of its size. A latent pixel is repainted if any pixel that it stands for is.
+    pub(super) fn latent_mask(&self, factor: usize) -> Option<Vec<bool>> {
+        let squares = self.mask.as_ref()?.exact_chunks((factor, factor));
+        Some(squares.into_iter().map(|square| square.iter().any(|&is_repainted| is_repainted)).collect())
     }
 }

@@ -8,8 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::state::State;
-use crate::bundle::files;
+use super::state::{State, TrainedTensor};
+use crate::files;
 
 const FORMAT_VERSION: u64 = 1;
 const LONGEST_HEADER: u64 = 1 << 24;
@@ -25,7 +25,7 @@ struct Header {
 }
 
 fn lengths(state: &State) -> Vec<(String, usize)> {
-    state.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.moving[0].len())).collect()
+    state.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.values.len())).collect()
 }
 
 pub fn write(path: &Path, state: &State, recent_loss: f64) -> Result<()> {
@@ -33,8 +33,7 @@ pub fn write(path: &Path, state: &State, recent_loss: f64) -> Result<()> {
     let line = serde_json::to_string(&header)? + "\n";
     files::write_whole(path, |file| {
         let mut hasher = blake3::Hasher::new();
-        let arrays =
-            state.tensors.values().flat_map(|tensor| &tensor.moving).map(|values| bytemuck::cast_slice(values));
+        let arrays = state.tensors.values().flat_map(TrainedTensor::arrays).map(bytemuck::cast_slice);
         for bytes in [line.as_bytes()].into_iter().chain(arrays) {
             hasher.update(bytes);
             file.write_all(bytes)?;
@@ -46,20 +45,22 @@ pub fn write(path: &Path, state: &State, recent_loss: f64) -> Result<()> {
 
 /// Restores `state`, and returns the recent loss.
 pub fn read(path: &Path, state: &mut State) -> Result<f64> {
-    let (mut file, mut line) = (BufReader::new(files::open(path)?), Vec::new());
+    let mut file = BufReader::new(files::open(path)?);
+    let mut line = Vec::new();
     file.by_ref().take(LONGEST_HEADER).read_until(b'\n', &mut line)?;
     let damaged = || format!("{} is damaged; delete it to start the run again", path.display());
     let fields = serde_json::from_slice(&line).with_context(damaged)?;
     files::check_version(path, &fields, FORMAT_VERSION)?;
     let restore = || {
-        let (header, mut hasher, mut checksum): (Header, _, _) =
-            (files::parse(fields)?, blake3::Hasher::new(), [0; blake3::OUT_LEN]);
+        let header: Header = files::parse(fields)?;
         ensure!(header.tensors == lengths(state), "its tensors are not this model's");
+        let mut hasher = blake3::Hasher::new();
         hasher.update(&line);
-        for values in state.tensors.values_mut().flat_map(|tensor| &mut tensor.moving) {
+        for values in state.tensors.values_mut().flat_map(TrainedTensor::arrays_mut) {
             file.read_exact(bytemuck::cast_slice_mut(values))?;
             hasher.update(bytemuck::cast_slice(values));
         }
+        let mut checksum = [0; blake3::OUT_LEN];
         file.read_exact(&mut checksum)?;
         ensure!(hasher.finalize() == checksum, "its checksum is wrong");
         state.step = header.step;

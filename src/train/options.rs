@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
-use crate::Variance;
-use crate::error::require;
+use crate::error::{Field, require};
+use crate::sampler::Variance;
 
 const MOST_ITERATIONS: usize = 100_000_000;
 const LARGEST_BATCH: usize = 4096;
@@ -26,81 +25,35 @@ pub enum Process {
 
 /// A training run. Start from `Training::new`, since fields may be added.
 #[derive(Clone, Debug)]
-#[cfg_attr(feature = "cli", derive(clap::Args))]
 pub struct Training {
-    /// A folder of pictures, which may have folders within it
-    #[cfg_attr(feature = "cli", arg(long, value_name = "DIR"))]
+    /// A folder of pictures, which may have folders within it.
     pub data: PathBuf,
-    /// The folder for the new model; an unfinished run in it is resumed
-    #[cfg_attr(feature = "cli", arg(short, long, value_name = "DIR"))]
+    /// The folder for the new model; an unfinished run in it is resumed.
     pub output: PathBuf,
-    /// Steps of the optimiser
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", default_value_t = 2000))]
+    /// Steps of the optimiser.
     pub iterations: usize,
-    /// Pictures in each step; a large batch takes more time, but no more memory
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", default_value_t = 8))]
+    /// Pictures in each step; a large batch takes more time, but no more memory.
     pub batch_size: usize,
-    /// AdamW's rate [default: 0.0001 for all weights, otherwise 0.001]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "F", allow_negative_numbers = true))]
+    /// AdamW's rate, by default 0.0001 for all of a trained model's weights and otherwise 0.001.
     pub learning_rate: Option<f64>,
-    /// Decides the order of the pictures, the noise and any new weights
-    #[cfg_attr(feature = "cli", arg(short, long, default_value_t = 0))]
+    /// Decides the order of the pictures, the noise and any new weights.
     pub seed: u64,
-    /// Train a LoRA adapter of this rank, in a third of the memory [default: 8 for a model that takes a prompt]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "R"))]
+    /// Train a LoRA adapter of this rank, in a third of the memory. A model that takes a prompt gets one of rank 8 by default.
     pub lora_rank: Option<usize>,
-    /// One caption for all pictures, for a model that takes a prompt [default: a .txt file beside each]
-    #[cfg_attr(feature = "cli", arg(short, long, value_name = "TEXT"))]
+    /// One caption for all pictures, for a model that takes a prompt, in place of a .txt file beside each.
     pub prompt: Option<String>,
-    /// Train a new network: tiny, small, or a UNet2DModel's config.json
-    #[cfg_attr(feature = "cli", arg(long, value_name = "CONFIG"))]
+    /// Train a new network: tiny, small, or a UNet2DModel's config.json.
     pub from_scratch: Option<PathBuf>,
-    /// Train only a head for `generate --variance`: sn or npr
-    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
+    /// Train only a head for this variance: `Sn` or `Npr`.
     pub variance: Option<Variance>,
-    /// The forward process [default: the model's own]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME"))]
+    /// The forward process, if not the model's own.
     pub process: Option<Process>,
-    /// The final blur of --process blurring, in pixels [default: 20]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "F", allow_negative_numbers = true))]
+    /// The final blur of blurring diffusion in pixels, by default 20.
     pub blur: Option<f64>,
-    /// Seconds between checkpoints
-    #[cfg_attr(feature = "cli", arg(long, value_name = "SECONDS", default_value_t = 300.0))]
+    /// Seconds between checkpoints.
     pub checkpoint_every: f64,
-    /// Save and stop at this step, to resume later
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N"))]
+    /// Save and stop at this step, to resume later.
     pub stop_at: Option<usize>,
-}
-
-/// What a resumed run must share with the run that it continues.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
-    /// The hashes of the first weights and of the pictures as they are read.
-    pub model: String,
-    pub data: String,
-    pub size: [usize; 3],
-    pub schedule: crate::ScheduleConfig,
-    pub batch_size: usize,
-    pub seed: u64,
-    pub lora_rank: Option<usize>,
-    pub variance: Option<Variance>,
-}
-
-impl Identity {
-    /// The option in which two runs differ.
-    pub fn difference(&self, other: &Self) -> Option<&'static str> {
-        let checks = [
-            (self.seed == other.seed, "--seed"),
-            (self.variance == other.variance, "--variance"),
-            (self.model == other.model, "--model"),
-            (self.size == other.size, "--width or --height"),
-            (self.data == other.data, "--data"),
-            (self.schedule.process() == other.schedule.process(), "--process or schedule"),
-            (self.batch_size == other.batch_size, "--batch-size"),
-            (self.lora_rank == other.lora_rank, "--lora-rank"),
-        ];
-        checks.into_iter().find_map(|(same, option)| (!same).then_some(option))
-    }
 }
 
 impl Training {
@@ -125,40 +78,29 @@ impl Training {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let counts = [
-            ("--iterations", Some(self.iterations), MOST_ITERATIONS),
-            ("--batch-size", Some(self.batch_size), LARGEST_BATCH),
-            ("--lora-rank", self.lora_rank, HIGHEST_RANK),
-            ("--stop-at", self.stop_at, self.iterations),
-        ];
-        for (option, count, most) in counts.into_iter().filter_map(|(option, count, most)| Some((option, count?, most)))
-        {
-            require!((1..=most).contains(&count), "{option} is {count}, but must be from 1 to {most}");
+        check_count(Field::Iterations, Some(self.iterations), MOST_ITERATIONS)?;
+        check_count(Field::BatchSize, Some(self.batch_size), LARGEST_BATCH)?;
+        check_count(Field::LoraRank, self.lora_rank, HIGHEST_RANK)?;
+        check_count(Field::StopAt, self.stop_at, self.iterations)?;
+        if let Some(rate) = self.learning_rate {
+            require!(rate > 0.0 && rate.is_finite(), Field::LearningRate, " is {rate}, but must be above 0");
         }
-        let (rate, interval) = (self.peak_rate(), self.checkpoint_every);
-        require!(rate > 0.0 && rate.is_finite(), "--learning-rate is {rate}, but must be above 0");
-        require!(interval >= 0.0, "--checkpoint-every is {interval}, but must be 0 or more");
-        let modes = [self.lora_rank.is_some(), self.from_scratch.is_some(), self.variance.is_some()];
+        let interval = self.checkpoint_every;
+        require!(interval >= 0.0, Field::CheckpointEvery, " is {interval}, but must be 0 or more");
         require!(
-            modes.iter().filter(|&&chosen| chosen).count() <= 1,
-            "give only one of --lora-rank, --from-scratch and --variance"
+            self.blur.is_none() || self.process == Some(Process::Blurring),
+            Field::Blur,
+            " needs ",
+            Field::Process,
+            " blurring"
         );
-        require!(
-            self.variance != Some(Variance::Analytic),
-            "--variance analytic is estimated, not trained; use `fewstep tune --variance analytic`"
-        );
-        require!(self.blur.is_none() || self.process == Some(Process::Blurring), "--blur needs --process blurring");
         Ok(())
     }
+}
 
-    fn peak_rate(&self) -> f64 {
-        let starts_anew = self.lora_rank.is_some() || self.from_scratch.is_some() || self.variance.is_some();
-        self.learning_rate.unwrap_or(if starts_anew { 1e-3 } else { 1e-4 })
+fn check_count(field: Field, count: Option<usize>, most: usize) -> Result<()> {
+    if let Some(count) = count {
+        require!((1..=most).contains(&count), field, " is {count}, but must be from 1 to {most}");
     }
-
-    /// The learning rate at a step, counted from 1: a warm-up, and then constant. The moving average
-    /// takes the place of a decay.
-    pub(super) fn rate(&self, step: usize) -> f64 {
-        self.peak_rate() * (step as f64 / (self.iterations / 10).clamp(1, 100) as f64).min(1.0)
-    }
+    Ok(())
 }

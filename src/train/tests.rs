@@ -2,10 +2,12 @@
 
 use serde_json::{Value, json};
 
+use super::mode::Mode;
 use super::state::State;
-use crate::backend::cpu::tape::{Tape, Wanted};
-use crate::bundle::Bundle;
-use crate::export::derive;
+use crate::backend::cpu::tape::{Tape, TapeOptions};
+use crate::bundle::names::{DENOISER, PREDICTION, SAMPLE, TIMESTEP};
+use crate::bundle::{Bundle, BundleCache, Input};
+use crate::family::Untrained;
 use crate::sampler::Generator;
 use crate::{DeviceOptions, InstructionSet, Precision, Progress};
 
@@ -21,7 +23,10 @@ fn network(changes: Value) -> Bundle {
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, config.to_string()).unwrap();
-    derive::untrained(file.path(), 1, &Progress::default()).unwrap()
+    let network = Untrained { config: file.path().into(), seed: 1 };
+    let folder = BundleCache::folder("gradients", &[network.name().as_bytes()]).unwrap();
+    let progress = Progress::default();
+    BundleCache::repairing(&progress, |cache| cache.get(&folder, |writer| network.build(writer, &progress))).unwrap()
 }
 
 fn noise(len: usize, seed: u64) -> Vec<f32> {
@@ -34,6 +39,10 @@ fn dot(left: &[f32], right: &[f32]) -> f64 {
     left.iter().zip(right).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
+fn inputs<'a>(samples: &'a [f32], timesteps: &'a [f32]) -> [Input<'a>; 2] {
+    [Input::floats(TIMESTEP, timesteps), Input::floats(SAMPLE, samples)]
+}
+
 /// A network whose loss is its output dotted with fixed noise.
 struct Probe {
     tape: Tape,
@@ -43,38 +52,46 @@ struct Probe {
 
 impl Probe {
     fn new(bundle: &Bundle, device: &DeviceOptions, budget: usize) -> Self {
-        let signature = bundle.manifest().signature(bundle.manifest().sample_shape, None);
-        let wanted = Wanted { tensors: &|_| true, keeps: true, inputs: true, batch: IMAGES, budget };
-        let tape = Tape::new(bundle.denoiser(), &signature, device, &wanted).unwrap();
-        let mut state = State::new(bundle.denoiser().weights().unwrap(), tape.trained(), None, 0).unwrap();
+        let signature = bundle.manifest().signature(DENOISER, bundle.manifest().sample_shape).unwrap();
+        let options = TapeOptions {
+            is_trained: &|_| true,
+            keeps_gradients: true,
+            input_gradients: true,
+            batch_size: IMAGES,
+            memory_budget: budget,
+        };
+        let tape = Tape::new(bundle.denoiser(), &signature, device, &options).unwrap();
+        let mut state = State::new(bundle.denoiser().weights().unwrap(), tape.trained(), Mode::FromScratch, 0).unwrap();
         // A norm starts as the identity, which would hide a mistake in its weights.
         for (_, tensor) in state.tensors.iter_mut().filter(|(name, _)| name.contains("norm")) {
-            tensor.moving[0].iter_mut().zip(noise(64, 2)).for_each(|(value, noise)| *value += 0.3 * noise);
+            tensor.values.iter_mut().zip(noise(64, 2)).for_each(|(value, noise)| *value += 0.3 * noise);
         }
-        Self { tape, state, samples: noise(IMAGES * signature.input_len(0), 3) }
+        Self { tape, state, samples: noise(IMAGES * signature.input(SAMPLE).unwrap().len(), 3) }
     }
 
     fn loss(&mut self, timesteps: [f32; IMAGES]) -> f64 {
         let mut output = self.samples.clone();
-        self.tape.forward(&self.state, &[&self.samples, &timesteps]).unwrap();
-        self.tape.output(0, &mut output);
+        self.tape.forward(&self.state, &inputs(&self.samples, &timesteps)).unwrap();
+        self.tape.output(PREDICTION, &mut output).unwrap();
         dot(&output, &noise(output.len(), 4))
     }
 
     fn gradients(&mut self) -> Vec<Vec<f32>> {
-        let (len, seeds) = (self.tape.images() * self.samples.len() / IMAGES, noise(self.samples.len(), 4));
+        let len = self.tape.images() * self.samples.len() / IMAGES;
+        let seeds = noise(self.samples.len(), 4);
         for ((samples, timesteps), seeds) in
             self.samples.chunks(len).zip(TIMESTEPS.chunks(self.tape.images())).zip(seeds.chunks(len))
         {
-            self.tape.forward(&self.state, &[samples, timesteps]).unwrap();
-            self.tape.backward(&mut self.state, seeds).unwrap();
+            self.tape.forward(&self.state, &inputs(samples, timesteps)).unwrap();
+            self.tape.backward(&mut self.state, PREDICTION, seeds).unwrap();
         }
-        self.tape.gradients().0.into_iter().map(Vec::from).collect()
+        self.tape.gradients().tensors.into_iter().map(Vec::from).collect()
     }
 
     /// Checks a gradient's length against the loss's slope along it and along a random direction.
     fn check(&mut self, name: &str, gradient: &[f32], values: impl Fn(&mut Self) -> &mut Vec<f32>) {
-        let (start, length) = (values(self).clone(), dot(gradient, gradient).sqrt());
+        let start = values(self).clone();
+        let length = dot(gradient, gradient).sqrt();
         for direction in [gradient.to_vec(), noise(gradient.len(), 5)] {
             let step = 0.005 / dot(&direction, &direction).sqrt().max(1e-20);
             let [ahead, behind] = [step, -step].map(|step| {
@@ -82,7 +99,8 @@ impl Probe {
                     start.iter().zip(&direction).map(|(value, direction)| value + step as f32 * direction).collect();
                 self.loss(TIMESTEPS)
             });
-            let (measured, expected) = ((ahead - behind) / 0.01, dot(gradient, &direction) * step / 0.005);
+            let measured = (ahead - behind) / 0.01;
+            let expected = dot(gradient, &direction) * step / 0.005;
             assert!((measured - expected).abs() < 3e-3 * length + 4e-3, "{name}: {measured} for {expected}");
         }
         *values(self) = start;
@@ -104,11 +122,12 @@ fn every_gradient_agrees_with_finite_differences() {
     for bundle in [network(json!({"downsample_padding": 0})), network(others)] {
         let mut probe = Probe::new(&bundle, &exact(), usize::MAX);
         assert_eq!(probe.tape.trained().values().sum::<usize>(), bundle.manifest().parameters);
-        let (gradients, mut of_samples) = (probe.gradients(), probe.samples.clone());
-        probe.tape.sample_gradient(&mut of_samples).unwrap();
+        let gradients = probe.gradients();
+        let mut of_samples = probe.samples.clone();
+        probe.tape.input_gradient(SAMPLE, &mut of_samples).unwrap();
         probe.check("sample", &of_samples, |probe| &mut probe.samples);
         for (name, gradient) in probe.tape.trained().clone().keys().zip(gradients).step_by(every) {
-            probe.check(name, &gradient, |probe| &mut probe.state.tensors.get_mut(name).unwrap().moving[0]);
+            probe.check(name, &gradient, |probe| &mut probe.state.tensors.get_mut(name).unwrap().values);
         }
     }
 }

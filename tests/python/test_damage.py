@@ -67,10 +67,14 @@ def test_a_flipped_bit_anywhere_in_the_cache_is_mended(binary, latent, tmp_path)
 
 
 def test_damage_that_a_derived_model_shares_with_its_base_is_mended_in_both(binary, latent, tmp_path):
+    """The adapted weights are the ones that lie in the cache, and the model with another autoencoder refers to them."""
     shutil.copytree("model/vae", "other-vae")
-    options = ["-m", latent, "--vae", "other-vae", *PROMPTED]
+    train = ["--data", pictures("data", 1, 32), "-p", "a cat", "--iterations", 1]
+    run(binary, "finetune", "-m", latent, "-o", "out", *train)
+    options = ["-m", latent, "--lora", "out/adapter.safetensors", "--vae", "other-vae", *PROMPTED]
     expected, cache = generate(binary, *options), tmp_path / "cache/fewstep"
-    zero_the_middle(next(cache.glob("bundles/*/denoiser.weights")))
+    (adapted,) = (path for path in cache.glob("bundles/*/denoiser.weights") if path.stat().st_size)
+    zero_the_middle(adapted)
     shutil.rmtree(cache / "packed")
     assert np.array_equal(generate(binary, *options), expected)
 

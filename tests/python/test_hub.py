@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import resource
+import os
 import shutil
 import signal
 import subprocess
@@ -124,6 +125,16 @@ def test_a_model_is_downloaded_once(binary, hub, tiny, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     assert np.array_equal(generate(binary, "-m", "someone/tiny"), expected)
     assert hub.requests == []
+
+
+def test_a_cached_model_whose_files_are_gone_keeps_running_and_fetches_them_when_it_must(binary, hub, refused, tmp_path):
+    expected = generate(binary, *TINY, "--steps", 2)
+    shutil.rmtree(tmp_path / "hub")
+    other = [*TINY, "--steps", 2, "--precision", "f32", "-W", 8]
+    refused(["generate", *other], ["HF_HUB_OFFLINE"], env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    hub.requests.clear()
+    assert np.array_equal(generate(binary, *TINY, "--steps", 2), expected) and hub.requests == []
+    assert np.array_equal(generate(binary, *other), generate(binary, "-m", hub.folder, *other[2:]))
 
 
 def test_python_s_library_reads_what_was_downloaded(hub, works, tiny, tmp_path):

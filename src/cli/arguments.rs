@@ -1,0 +1,119 @@
+//! The options that several subcommands share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use fewstep::{
+    Backend, BetaSchedule, DEFAULT_MODEL, DeviceOptions, InstructionSet, LoadOptions, Model, Precision, Prediction,
+    Progress, ScheduleOptions,
+};
+
+use crate::flags::one_of;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArguments {
+    /// A bundle, a diffusers or optimum folder, an .onnx file or a Hugging Face id
+    #[arg(short, long, default_value = DEFAULT_MODEL)]
+    pub model: PathBuf,
+    /// Width in pixels [default: the model's own]
+    #[arg(short = 'W', long, value_name = "PX")]
+    pub width: Option<usize>,
+    /// Height in pixels [default: the model's own]
+    #[arg(short = 'H', long, value_name = "PX")]
+    pub height: Option<usize>,
+    /// A LoRA adapter to merge into the model
+    #[arg(long, value_name = "FILE")]
+    pub lora: Option<PathBuf>,
+    /// Another autoencoder, such as the fast madebyollin/taesd: a folder or a Hugging Face id
+    #[arg(long, value_name = "MODEL")]
+    pub vae: Option<PathBuf>,
+    #[command(flatten)]
+    pub device: DeviceArguments,
+}
+
+impl ModelArguments {
+    pub fn options(&self, schedule: ScheduleOptions, progress: &Progress) -> LoadOptions {
+        LoadOptions {
+            width: self.width,
+            height: self.height,
+            lora: self.lora.clone(),
+            vae: self.vae.clone(),
+            device: self.device.options(),
+            schedule,
+            progress: progress.clone(),
+        }
+    }
+
+    pub fn load(&self, schedule: ScheduleOptions, progress: &Progress) -> Result<Model> {
+        Model::load(&self.model, self.options(schedule, progress))
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceArguments {
+    /// What runs the network
+    #[arg(long, default_value_t, value_name = "NAME", value_parser = one_of::<Backend>())]
+    pub backend: Backend,
+    /// The arithmetic of the network
+    #[arg(long, default_value_t, value_name = "NAME", value_parser = one_of::<Precision>())]
+    pub precision: Precision,
+    /// CPU threads [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    pub threads: Option<usize>,
+    /// The CPU instructions to use [default: the fastest that this CPU has]
+    #[arg(long, value_name = "NAME", value_parser = one_of::<InstructionSet>())]
+    pub instructions: Option<InstructionSet>,
+    /// Hold only the running layer's weights, and keep large feature maps on the disk [default: when the model would not fit]
+    #[arg(long)]
+    pub low_memory: bool,
+}
+
+impl DeviceArguments {
+    pub fn options(&self) -> DeviceOptions {
+        DeviceOptions {
+            backend: self.backend,
+            precision: self.precision,
+            threads: self.threads,
+            instructions: self.instructions,
+            low_memory: self.low_memory,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Schedule (a bare .onnx file has DDPM's; these override any model's)")]
+pub struct ScheduleArguments {
+    /// A diffusers scheduler_config.json to take the schedule from
+    #[arg(long, value_name = "FILE")]
+    pub scheduler_config: Option<PathBuf>,
+    /// How the training noise grows
+    #[arg(long, value_name = "NAME", value_parser = one_of::<BetaSchedule>())]
+    pub beta_schedule: Option<BetaSchedule>,
+    /// Beta at the first training step
+    #[arg(long, value_name = "F")]
+    pub beta_start: Option<f64>,
+    /// Beta at the last training step
+    #[arg(long, value_name = "F")]
+    pub beta_end: Option<f64>,
+    /// The number of training steps
+    #[arg(long, value_name = "N")]
+    pub train_timesteps: Option<usize>,
+    /// What the network predicts
+    #[arg(long, value_name = "NAME", value_parser = one_of::<Prediction>())]
+    pub prediction: Option<Prediction>,
+}
+
+impl ScheduleArguments {
+    pub fn options(&self) -> ScheduleOptions {
+        ScheduleOptions {
+            scheduler_config: self.scheduler_config.clone(),
+            beta_schedule: self.beta_schedule,
+            beta_start: self.beta_start,
+            beta_end: self.beta_end,
+            train_timesteps: self.train_timesteps,
+            prediction: self.prediction,
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The options of `fewstep generate`, and the form in which a picture records them.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use fewstep::{Model, Precision, Request, ResolvedRequest, Sampler, Spacing, Variance};
+
+use crate::arguments::{ModelArguments, ScheduleArguments};
+use crate::flags::one_of;
+use crate::provenance::{self, Command};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  fewstep generate                              an enlarged grid from the default model
+  fewstep generate -b 8 -s 1 -o img_%03d.png    eight files, from seeds 1 to 8
+  fewstep generate -m stabilityai/sd-turbo -p \"a lighthouse at dusk\"
+  fewstep generate -i cat.png --mask ears.png -o new-ears.png
+  fewstep generate --sampler ddim --spacing leading --steps 50 -o same-as-diffusers.npy")]
+pub struct GenerateArguments {
+    /// name.png (several images make a grid), a pattern such as img_%03d.png, or name.npy
+    /// [default: a new fewstep-NNNN.png]
+    #[arg(short, long, value_name = "OUT")]
+    pub output: Option<PathBuf>,
+    /// How many images [default: 1, or 16 from a small model when no output is named]
+    #[arg(short, long, value_name = "COUNT")]
+    pub batch_count: Option<usize>,
+    /// The first image's seed; each further image adds one
+    #[arg(short, long, default_value_t = Request::default().seed)]
+    pub seed: u64,
+    /// Network evaluations for each image [default: your tuned solver's, the model's own, 10 with a shipped solver, or 20]
+    #[arg(long, value_name = "N")]
+    pub steps: Option<usize>,
+    /// The way from noise to image
+    #[arg(long, value_name = "NAME", default_value_t, value_parser = one_of::<Sampler>())]
+    pub sampler: Sampler,
+    /// How the steps are spread over the noise levels [default: the sampler's own]
+    #[arg(long, value_name = "NAME", value_parser = one_of::<Spacing>())]
+    pub spacing: Option<Spacing>,
+    /// The noise that ddim and tcd (default 0), or euler-a and sde (default 1), add
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    pub eta: Option<f64>,
+    /// The polynomial's degree in deis, deis-rho-ab and ipndm, from 0 to 3 [default: 3]
+    #[arg(long, value_name = "N")]
+    pub degree: Option<usize>,
+    /// The noise that ddpm or ddim adds, in place of the checkpoint's
+    #[arg(long, value_name = "NAME", value_parser = one_of::<Variance>())]
+    pub variance: Option<Variance>,
+    /// What to show, for a model that takes a prompt
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// What to steer away from
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub negative_prompt: Option<String>,
+    /// How closely to follow the prompt; up to 1 there is no guidance, at half the cost [default: the model's own]
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    pub cfg_scale: Option<f64>,
+    /// A picture to start from; it is scaled and cropped to the model's size
+    #[arg(short, long, value_name = "IMAGE")]
+    pub init_image: Option<PathBuf>,
+    /// How much of that picture to change, up to 1 [default: 0.75, or 1 with a mask]
+    #[arg(long, value_name = "F", requires = "init_image", allow_negative_numbers = true)]
+    pub strength: Option<f64>,
+    /// A picture of the same size that is white where to repaint, and black where to keep
+    #[arg(long, value_name = "IMAGE", requires = "init_image")]
+    pub mask: Option<PathBuf>,
+    /// Show each pixel of a PNG as a square of this side [default: 1, or more for the grid of 16]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=192))]
+    pub enlarge: Option<u8>,
+    /// Also save the denoising as an animation: name.gif
+    #[arg(long, value_name = "FILE")]
+    pub animation: Option<PathBuf>,
+    #[command(flatten)]
+    pub model: ModelArguments,
+    #[command(flatten)]
+    pub schedule: ScheduleArguments,
+}
+
+impl GenerateArguments {
+    /// Without the picture to start from, which is fitted to the model once that is loaded.
+    pub fn request(&self) -> Request {
+        Request {
+            count: self.batch_count.unwrap_or(1),
+            seed: self.seed,
+            steps: self.steps,
+            sampler: self.sampler,
+            spacing: self.spacing,
+            eta: self.eta,
+            degree: self.degree,
+            variance: self.variance,
+            prompt: self.prompt.clone(),
+            negative_prompt: self.negative_prompt.clone(),
+            cfg_scale: self.cfg_scale,
+            ..Default::default()
+        }
+    }
+
+    /// The options, with every choice made, that do not differ from one file to the next.
+    pub fn command(&self, model: &Model, resolved: &ResolvedRequest, precision: Precision) -> Result<Command> {
+        let mut command = Command {
+            options: Vec::new(),
+            version: Some(provenance::VERSION.into()),
+            bundle_key: Some(model.key()?),
+            solver_key: resolved.solver_key().map(String::from),
+        };
+        let manifest = Some(model.manifest());
+        command.add_path("model", Some(&self.model.model), manifest)?;
+        command.add_path("vae", self.model.vae.as_deref(), manifest)?;
+        command.add_path("lora", self.model.lora.as_deref(), manifest)?;
+        command.add_path("init-image", self.init_image.as_deref(), None)?;
+        command.add_path("mask", self.mask.as_deref(), None)?;
+        command.add_path("scheduler-config", self.schedule.scheduler_config.as_deref(), None)?;
+
+        let sampler = resolved.sampler();
+        let [_, height, width] = resolved.shape();
+        command.add("prompt", self.prompt.as_ref());
+        command.add("negative-prompt", self.negative_prompt.as_ref());
+        command.add("cfg-scale", resolved.cfg_scale());
+        command.add("sampler", Some(sampler.sampler));
+        command.add("steps", sampler.steps);
+        command.add("spacing", sampler.spacing);
+        command.add("eta", sampler.eta);
+        command.add("degree", sampler.degree);
+        command.add("variance", sampler.variance);
+        command.add("strength", sampler.strength);
+        command.add("width", Some(width));
+        command.add("height", Some(height));
+        command.add("beta-schedule", self.schedule.beta_schedule);
+        command.add("beta-start", self.schedule.beta_start);
+        command.add("beta-end", self.schedule.beta_end);
+        command.add("train-timesteps", self.schedule.train_timesteps);
+        command.add("prediction", self.schedule.prediction);
+        command.add("backend", Some(self.model.device.backend));
+        command.add("precision", Some(precision));
+        command.add("instructions", self.model.device.instructions);
+        Ok(command)
+    }
+}

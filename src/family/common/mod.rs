@@ -1,0 +1,15 @@
+//! The networks and layouts that several families use. Each is described here, once.
+
+pub mod autoencoder;
+mod autoencoder_config;
+mod autoencoder_graph;
+mod blocks;
+pub mod clip;
+pub mod diffusers_writer;
+mod spatial_transformer;
+mod time_embedding;
+mod tiny_autoencoder;
+pub mod unet;
+pub mod unet_config;
+pub mod unet_pipeline;
+pub mod weights_file;

@@ -1,5 +1,0 @@
-//! The `fewstep` command.
-
-fn main() -> std::process::ExitCode {
-    fewstep::cli::run()
-}

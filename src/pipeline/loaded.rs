@@ -1,0 +1,130 @@
+//! What is known of a model once it is loaded. It never changes, and all its sessions share it.
+
+use anyhow::Result;
+
+use super::model_files::{Base, Change, ModelFiles};
+use super::options::LoadOptions;
+use crate::bundle::tables::Tables;
+use crate::bundle::{Assumption, Defaults, Manifest};
+use crate::error::{Field, InvalidRequest, require};
+use crate::export::Adapter;
+use crate::family::{self, Family};
+use crate::process::{Schedule, ScheduleConfig};
+use crate::progress::Progress;
+use crate::sampler::{Sampler, Variance};
+
+pub struct LoadedModel {
+    pub(super) files: ModelFiles,
+    pub family: &'static dyn Family,
+    /// With the user's changes, unlike the manifest's. So are the defaults.
+    pub schedule: Schedule,
+    defaults: Option<Defaults>,
+    /// Whether some of the schedule is a guess.
+    pub is_schedule_assumed: bool,
+    /// For a request that names no size.
+    pub sample_shape: [usize; 3],
+}
+
+/// A schedule from settings that the caller has given.
+pub fn requested_schedule(config: ScheduleConfig) -> Result<Schedule> {
+    Ok(Schedule::new(config).map_err(|error| InvalidRequest(error.to_string().into()))?)
+}
+
+/// What the options change in a model's files.
+pub fn changes(options: &LoadOptions) -> Vec<Change> {
+    let adapter =
+        options.lora.as_ref().map(|path| Change::Adapters { adapters: vec![Adapter::new(path)], field: Field::Lora });
+    adapter.into_iter().chain(options.vae.clone().map(Change::Autoencoder)).collect()
+}
+
+impl LoadedModel {
+    pub fn open(base: Base, options: &LoadOptions) -> Result<Self> {
+        options.device.check()?;
+        let files = ModelFiles::open(base, changes(options), &options.progress)?;
+        let mut settings = files.bundle().manifest().clone();
+        let sample_shape = resized(&settings, settings.sample_shape, options.width, options.height)?;
+        options.schedule.apply(&mut settings)?;
+        let schedule = requested_schedule(settings.schedule.clone())?;
+        settings.note_assumptions(&options.progress);
+        Ok(Self {
+            files,
+            family: family::of(&settings)?,
+            schedule,
+            defaults: settings.defaults,
+            is_schedule_assumed: settings.assumed.iter().any(Assumption::is_about_schedule),
+            sample_shape,
+        })
+    }
+
+    /// The model as training starts from it: on this schedule, perhaps with a new head, and with its weights checked.
+    pub fn for_training(
+        mut self,
+        schedule: ScheduleConfig,
+        head: Option<Variance>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        if let Some(head) = head {
+            self.files = self.files.with(Change::VarianceHead(head), progress)?;
+        }
+        self.files.read(progress, |bundle| bundle.check_weights())?;
+        Ok(Self { schedule: requested_schedule(schedule)?, is_schedule_assumed: false, ..self })
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        self.files.bundle().manifest()
+    }
+
+    pub fn tables(&self) -> Tables {
+        Tables::new(self.files.bundle(), self.sample_shape, self.schedule.config())
+    }
+
+    /// The shape of what is denoised for images of this size.
+    pub fn sample_shape_for(&self, width: Option<usize>, height: Option<usize>) -> Result<[usize; 3]> {
+        resized(self.manifest(), self.sample_shape, width, height)
+    }
+
+    /// The settings for what a request with this sampler leaves open.
+    pub fn defaults(&self, sampler: Sampler) -> Option<Defaults> {
+        let is_distilled = self.defaults.as_ref().is_some_and(|defaults| defaults.sampler.is_for_distilled());
+        // Such a sampler on another model means that an adapter has distilled it.
+        if sampler.is_for_distilled() && !is_distilled {
+            Some(Defaults::distilled(sampler))
+        } else {
+            self.defaults.clone()
+        }
+    }
+
+    /// The guidance scale in use, if the model takes a prompt. Up to 1 there is no guidance, as in diffusers.
+    pub fn cfg_scale(&self, wanted: Option<f64>, sampler: Sampler) -> Result<Option<f64>> {
+        if !self.family.takes_prompt() {
+            require!(wanted.is_none(), Field::CfgScale, " needs a model that takes a prompt, which this one does not");
+            return Ok(None);
+        }
+        let scale = wanted.unwrap_or_else(|| self.defaults(sampler).unwrap_or_default().cfg_scale);
+        require!((0.0..=100.0).contains(&scale), Field::CfgScale, " is {scale}, but must be from 0 to 100");
+        Ok(Some(scale.max(1.0)))
+    }
+}
+
+/// `sample_shape`, with the sides changed for which the image has another size.
+fn resized(
+    manifest: &Manifest,
+    sample_shape: [usize; 3],
+    width: Option<usize>,
+    height: Option<usize>,
+) -> Result<[usize; 3]> {
+    let side = |field: Field, wanted: Option<usize>, usual: usize| -> Result<usize> {
+        let wanted = wanted.unwrap_or(usual);
+        require!(
+            manifest.size_multiple.is_some() || wanted == usual,
+            field,
+            " is {wanted}, but this model's graph is fixed at {usual}"
+        );
+        match manifest.fault_of_side(field, wanted) {
+            Some(fault) => Err(InvalidRequest(fault).into()),
+            None => Ok(wanted / manifest.factor()),
+        }
+    };
+    let [_, usual_height, usual_width] = manifest.image_shape(sample_shape);
+    Ok([sample_shape[0], side(Field::Height, height, usual_height)?, side(Field::Width, width, usual_width)?])
+}

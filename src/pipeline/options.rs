@@ -1,0 +1,26 @@
+//! How to load a model.
+
+use std::path::PathBuf;
+
+use super::schedule_options::ScheduleOptions;
+use crate::backend::DeviceOptions;
+use crate::progress::Progress;
+
+/// How to load a model. Start from `LoadOptions::default()`, since fields may be added.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    /// The width for a request that names none, if not the model's own.
+    pub width: Option<usize>,
+    /// The height for a request that names none, if not the model's own.
+    pub height: Option<usize>,
+    /// A LoRA adapter to merge into it, for all requests.
+    pub lora: Option<PathBuf>,
+    /// An autoencoder to use in place of its own: a diffusers folder or a hub id.
+    pub vae: Option<PathBuf>,
+    /// Where and how it runs.
+    pub device: DeviceOptions,
+    /// Changes to its schedule.
+    pub schedule: ScheduleOptions,
+    /// Who hears how the work goes.
+    pub progress: Progress,
+}
