@@ -4,62 +4,73 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::guided_model::{GROUP_SIZE, GuidedModel};
 use super::teacher::Teacher;
-use super::{GROUP, Metered, Subject};
-use crate::bundle::tables;
-use crate::pipeline::Pipeline;
-use crate::pipeline::album::Album;
-use crate::pipeline::photo::Decoding;
-use crate::process::{Rounding, Schedule};
+use crate::bundle::{names, tables};
+use crate::picture::{Decoding, ImageFolder};
+use crate::pipeline::Session;
+use crate::process::{Rounding, Schedule, Spacing};
+use crate::progress::Stage;
 use crate::sampler::{CleanVariances, Denoiser, Generator};
-use crate::{Spacing, Stage};
 
-const IMAGES: usize = 4 * GROUP;
-const TIMES: usize = 32;
+const IMAGE_COUNT: usize = 4 * GROUP_SIZE;
+const TIME_COUNT: usize = 32;
 
 /// Estimates from the pictures in `data`, or else from the model's own samples, and stores the result.
-pub fn estimate_variances(subject: &mut Subject, data: Option<&Path>) -> Result<PathBuf> {
-    let (schedule, tables) = (subject.model.schedule().clone(), subject.model.tables());
+pub fn estimate_and_store(model: &mut GuidedModel, data: Option<&Path>) -> Result<PathBuf> {
+    let schedule = model.schedule().clone();
+    let tables = model.session.tables();
+    // A folder that cannot be written is better found before the work than after it.
     tables.writable_folder()?;
-    let images: Vec<f32> = match data {
-        Some(folder) => read_pictures(subject.model, folder)?,
+    let images = match data {
+        Some(folder) => read_pictures(model.session, folder)?,
         None => {
-            let teacher = Teacher::load(subject, IMAGES)?;
-            (0..IMAGES).flat_map(|trajectory| teacher.state(trajectory, teacher.end())).copied().collect()
+            let teacher = Teacher::load(model, IMAGE_COUNT)?;
+            teacher.states(0..IMAGE_COUNT, teacher.end())
         }
     };
-    let table = estimate(&mut Metered::new(subject, Stage::Fit, IMAGES * TIMES)?, &schedule, &images)?;
-    tables.store(&tables::variance_name(subject.cfg_scale), &table)
+    let table = estimate(&mut model.denoiser(Stage::Fit, IMAGE_COUNT * TIME_COUNT)?, &schedule, &images)?;
+    tables.store(&tables::variance_name(model.cfg_scale), &table)
 }
 
-/// Pictures spread evenly over the folder's files, and repeated if there are too few.
-fn read_pictures(model: &mut Pipeline, folder: &Path) -> Result<Vec<f32>> {
-    let (mut album, mut images) = (Album::list(folder, false)?, Vec::new());
-    album.paths = album.paths.iter().step_by((album.paths.len() / IMAGES).max(1)).take(IMAGES).cloned().collect();
-    album.read(model, Decoding::AsSeen, |model, _, image| {
-        model.encode(image).map(|encoded| images.push(encoded.mean))
+/// Pictures in the denoiser's space, spread evenly over the folder's files and repeated if there are too few.
+fn read_pictures(session: &mut Session, folder: &Path) -> Result<Vec<f32>> {
+    let has_captions = false;
+    let mut pictures = ImageFolder::list(folder, has_captions, |folder| folder.join(names::MANIFEST).exists())?;
+    let stride = (pictures.paths.len() / IMAGE_COUNT).max(1);
+    pictures.paths = pictures.paths.into_iter().step_by(stride).take(IMAGE_COUNT).collect();
+
+    let options = session.read_options(Decoding::AsSeen);
+    let progress = session.progress().clone();
+    let mut latents = Vec::new();
+    pictures.read(&options, &progress, |_, image| {
+        latents.push(session.encode_image(image)?.mean);
+        Ok(())
     })?;
-    Ok(images.iter().cycle().take(IMAGES).flatten().copied().collect())
+    Ok(latents.iter().cycle().take(IMAGE_COUNT).flatten().copied().collect())
 }
 
-/// For an ideal network, Var(x₀ | x) = ρ² (1 − E ε̂²) = E (x₀ − x̂₀)². The first form is the paper's,
-/// but multiplies its sampling error by ρ², which reaches 25,000; the second has no such factor.
-fn estimate(network: &mut dyn Denoiser, schedule: &Schedule, images: &[f32]) -> Result<CleanVariances> {
-    let (mut generator, mut table) = (Generator::new(0), CleanVariances { times: Vec::new(), variances: Vec::new() });
-    let (mut noisy, mut outputs) = (images.to_vec(), images.to_vec());
-    for level in Spacing::Quadratic.levels(schedule, schedule.len(), TIMES - 1, Rounding::Ode).into_iter().rev() {
+/// For an ideal network, Var(x₀ | x) = ρ² (1 − E ε̂²) = E (x₀ − x̂₀)². The first form is the paper's, but multiplies
+/// its sampling error by ρ², which reaches 25,000. The second has no such factor, and is the one used here.
+fn estimate(denoiser: &mut dyn Denoiser, schedule: &Schedule, images: &[f32]) -> Result<CleanVariances> {
+    let levels = Spacing::Quadratic.levels(schedule, schedule.len(), TIME_COUNT - 1, Rounding::Ode);
+    let mut table = CleanVariances { times: Vec::new(), variances: Vec::new() };
+    let mut generator = Generator::new(0);
+    let mut noisy = vec![0.0; images.len()];
+    let mut outputs = vec![0.0; images.len()];
+    for level in levels.into_iter().rev() {
         generator.fill(&mut noisy);
-        noisy
-            .iter_mut()
-            .zip(images)
-            .for_each(|(noise, &clean)| *noise = level.alpha as f32 * clean + level.sigma as f32 * *noise);
-        network.predict(&noisy, level.index as f32, &mut outputs)?;
-        let (of_state, of_output) = schedule.config().prediction_type.clean_weights(level);
-        let errors = noisy.iter().zip(&outputs).zip(images).map(|((&state, &output), &clean)| {
-            of_state * f64::from(state) + of_output * f64::from(output) - f64::from(clean)
-        });
+        for (value, &clean) in noisy.iter_mut().zip(images) {
+            *value = level.alpha as f32 * clean + level.sigma as f32 * *value;
+        }
+        denoiser.predict(&noisy, level.index as f32, &mut outputs)?;
+
+        let clean_mix = schedule.config().prediction_type.clean_weights(level);
+        let estimates = noisy.iter().zip(&outputs).map(|(&state, &output)| clean_mix.apply(state, output));
+        let errors = estimates.zip(images).map(|(estimate, &clean)| estimate - f64::from(clean));
+        let mean_squared_error = errors.map(|error| error * error).sum::<f64>() / images.len() as f64;
         table.times.push(level.index as f32);
-        table.variances.push((errors.map(|error| error * error).sum::<f64>() / images.len() as f64) as f32);
+        table.variances.push(mean_squared_error as f32);
     }
     Ok(table)
 }
@@ -75,6 +86,7 @@ mod tests {
         let mut images = vec![0.0; 1 << 16];
         Generator::new(5).fill(&mut images);
         images.iter_mut().for_each(|value| *value = (MEAN + DEVIATION * f64::from(*value)) as f32);
+
         let table = estimate(&mut Gaussian(&schedule), &schedule, &images).unwrap();
         table.check().unwrap();
         for (&time, &variance) in table.times.iter().zip(&table.variances) {
