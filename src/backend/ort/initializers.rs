@@ -10,7 +10,6 @@ use anyhow::{Context, Result};
 use bytemuck::Pod;
 use half::{bf16, f16};
 use ort::AsPointer;
-use ort::memory::Allocator;
 use ort::session::Session;
 use ort::session::builder::SessionBuilder;
 use ort::value::{DynValue, DynValueRef, PrimitiveTensorElementType, Tensor, TensorRef};
@@ -22,7 +21,7 @@ use crate::tensor::{DType, MappedTensor, TensorMap};
 /// A weight as ONNX Runtime takes it.
 enum Initializer<'a> {
     View(DynValueRef<'a>),
-    /// For a tensor that is not aligned in its file. It may be any of a file's tensors, or all of them.
+    /// For a tensor that is not aligned in its file. That may be all of them, so they cannot go into the graph.
     Copy(DynValue),
 }
 
@@ -39,8 +38,9 @@ impl<'a> Initializer<'a> {
         if let Ok(values) = bytemuck::try_cast_slice::<u8, T>(tensor.bytes()) {
             return Ok(Self::View(TensorRef::from_array_view((tensor.shape(), values))?.into_dyn()));
         }
-        let mut copy = Tensor::<T>::new(&Allocator::default(), tensor.shape().to_vec())?;
-        bytemuck::cast_slice_mut(copy.extract_tensor_mut().1).copy_from_slice(tensor.bytes());
+        // ONNX Runtime refuses a buffer from its own allocator here.
+        let aligned: Vec<T> = bytemuck::pod_collect_to_vec(tensor.bytes());
+        let copy = Tensor::from_array((tensor.shape(), aligned))?;
         tensor.file().release();
         Ok(Self::Copy(copy.into_dyn()))
     }
