@@ -24,7 +24,10 @@ pub mod tape;
 mod target;
 mod weight;
 
-pub use features::{Features, last_features};
+#[cfg(test)]
+mod tests;
+
+pub use features::last_features;
 pub use network::CpuNetwork;
 pub use store::pack_into_bundle;
 pub use target::half_encoding;

@@ -37,6 +37,8 @@ pub fn is_outdated(path: &Path) -> bool {
 pub struct Pack<'a> {
     weights: Vec<&'a Weight>,
     layout: Layout,
+    /// What packs it. The portable one has no fused multiply-add, so its last bits differ from the native one's.
+    pub engine: Engine,
     key: String,
     words: usize,
     /// Those of one evaluation.
@@ -54,7 +56,7 @@ impl<'a> Pack<'a> {
         let contents = serde_json::to_vec(&(layout, &weights))?;
         let key = cache::key(&[&[LAYOUT_VERSION], component.info.weights_hash.as_bytes(), &contents]);
         let operations = program.steps.iter().map(|step| step.op.operations()).sum();
-        Ok(Self { weights, layout, key, words, operations })
+        Ok(Self { weights, layout, engine: Engine::for_packing(layout), key, words, operations })
     }
 
     pub fn file_name(&self) -> String {
@@ -86,7 +88,7 @@ impl<'a> Pack<'a> {
     pub fn write(&self, stored: &TensorMap, pool: &SharedPool, to: &mut dyn Write, progress: &Progress) -> Result<()> {
         let mut packer = Packer {
             layout: self.layout,
-            engine: Engine::for_packing(self.layout),
+            engine: self.engine,
             pool,
             writer: PackWriter::new(to, self.header()),
             words: Vec::new(),

@@ -221,7 +221,7 @@ impl Tape {
         self.memory.tensors.started.clear();
     }
 
-    /// Follows the last forward pass back from the `gradient` of `output`. No other output may depend on what is trained.
+    /// Follows the last forward pass back from the `gradient` of `output`. No other output may require a gradient.
     pub fn backward(&mut self, parameters: &mut dyn Parameters, output: &str, gradient: &[f32]) -> Result<()> {
         let index = self.signature.output_index(output)?;
         let port = &self.signature.outputs[index];

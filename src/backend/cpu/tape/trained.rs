@@ -13,8 +13,8 @@ use crate::tensor::TensorMap;
 pub struct TapeOptions<'a> {
     /// Whether to train the tensor of this name.
     pub is_trained: &'a dyn Fn(&str) -> bool,
-    /// Whether the tape sums and keeps their gradients. If not, only filters are trained, and their gradients are passed
-    /// to `Parameters::receive`.
+    /// Whether the tape sums and keeps their gradients. If not, only filters are trained, and their gradients are
+    /// passed to `Parameters::receive`.
     pub keeps_gradients: bool,
     /// Whether the network's inputs get gradients.
     pub input_gradients: bool,
