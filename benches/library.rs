@@ -51,7 +51,8 @@ fn main() -> Result<()> {
     }
     for sampler in [Sampler::Ddpm, Sampler::Deis, Sampler::Unipc] {
         for (count, steps, side) in [(1, 10, 32), (1, 1000, 32), (1000, 10, 32), (1, 10, 1024)] {
-            let (request, schedule) = (Request { sampler, ..request(count, steps) }, ScheduleConfig::default());
+            let request = Request { sampler, ..request(count, steps) };
+            let schedule = ScheduleConfig::default();
             let label = format!("sample: {sampler}, {count} of {side} px, {steps} steps");
             timed(&label, || fewstep::sample(&mut Halving, &schedule, [3, side, side], &request))?;
         }

@@ -1,5 +1,7 @@
 //! Where and how a network runs.
 
+use std::sync::LazyLock;
+
 use anyhow::Result;
 use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
@@ -84,6 +86,8 @@ impl DeviceOptions {
 
     /// The number of threads that will be used.
     pub fn thread_count(&self) -> usize {
-        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+        // Counting the cores reads several files of the process's control group.
+        static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        self.threads.unwrap_or_else(|| *CORES)
     }
 }

@@ -23,6 +23,10 @@ impl SharedPool {
         Self { threads, pool: Arc::default() }
     }
 
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
     /// Lends the pool to `work`, which must not ask for it again.
     pub fn with<T>(&self, work: impl FnOnce(&mut Pool) -> T) -> Result<T> {
         // A task that panics leaves the pool usable.

@@ -26,7 +26,7 @@ const SHOWCASE_SIDE: usize = 192;
 const MOST_PIXELS: usize = 1 << 28;
 
 /// How the images go into files.
-struct Layout {
+struct FileLayout {
     destination: Destination,
     format: Format,
     images_in_a_file: usize,
@@ -60,7 +60,7 @@ pub fn run(arguments: GenerateArguments, progress: &Progress, out: Results) -> R
         request.count = SHOWCASE_COUNT;
         usual_enlargement = SHOWCASE_SIDE / height.max(width);
     }
-    let layout = Layout {
+    let layout = FileLayout {
         images_in_a_file: if matches!(destination, Destination::Pattern { .. }) { 1 } else { request.count },
         enlargement: arguments.enlarge.map_or(usual_enlargement, usize::from),
         destination,
@@ -83,7 +83,7 @@ pub fn run(arguments: GenerateArguments, progress: &Progress, out: Results) -> R
     Ok(())
 }
 
-impl Layout {
+impl FileLayout {
     /// Refuses files that would be too large, before any image is made.
     fn check(&self, resolved: &ResolvedRequest, count: usize, animation: Option<&Animation>) -> Result<()> {
         if self.images_in_a_file > 1

@@ -50,7 +50,7 @@ impl Spacing {
     /// With too many steps, some repeat.
     pub(crate) fn levels(self, schedule: &Schedule, span: usize, segments: usize, rounding: Rounding) -> Vec<Level> {
         let top = schedule.top().min(span - 1);
-        let grid = Grid { schedule, span, top, rounding };
+        let grid = TimeGrid { schedule, span, top, rounding };
         match self {
             Self::Logsnr => grid.even_in(segments, Level::lambda, |lambda| schedule.at_lambda(lambda)),
             Self::Quadratic => {
@@ -67,7 +67,7 @@ impl Spacing {
 }
 
 /// The part of a schedule that a sampler crosses.
-struct Grid<'a> {
+struct TimeGrid<'a> {
     schedule: &'a Schedule,
     /// The number of training steps in it.
     span: usize,
@@ -76,7 +76,7 @@ struct Grid<'a> {
     rounding: Rounding,
 }
 
-impl Grid<'_> {
+impl TimeGrid<'_> {
     /// Levels from the top to step 0 that are evenly spaced in a coordinate. `level_at` is that coordinate's inverse.
     fn even_in(&self, segments: usize, coordinate: fn(Level) -> f64, level_at: impl Fn(f64) -> Level) -> Vec<Level> {
         let top = self.schedule.at(self.top as f64);

@@ -1,5 +1,6 @@
 """The layers of docs/architecture.md hold: imports point down, form no circle, and only the front end knows flags."""
 
+import functools
 import graphlib
 import re
 from pathlib import Path
@@ -51,6 +52,7 @@ def uses(module, keyword):
     return [whole for path in paths if path and (whole := absolute(module, path))]
 
 
+@functools.cache
 def definer(path):
     """The file that defines what a path names, through any re-exports."""
     module = next(path[:end] for end in range(len(path), -1, -1) if path[:end] in CODE)
@@ -75,7 +77,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_dependencies_point_down_the_table():
-    table = re.findall(r"^\| `(\w+)(?:/|\.rs)` \|", (ROOT / "docs/architecture.md").read_text(), flags=re.M)
+    table = re.findall(r"^\| `(?!src/)(\w+)(?:/|\.rs)` \|", (ROOT / "docs/architecture.md").read_text(), flags=re.M)
     assert set(table) == {module[0] for module in CODE if module}
     upwards = [
         (module, other)

@@ -28,7 +28,7 @@ pub struct Executor {
     /// Whether a damaged weight has stopped an evaluation, whose results then mean nothing.
     pub is_damaged: bool,
     pub program: Program,
-    weights: PackedWeights,
+    pub weights: PackedWeights,
     pool: SharedPool,
     workspace: Workspace,
     arena: AlignedBuffer,
@@ -78,7 +78,7 @@ impl Executor {
         Ok(Self {
             is_damaged: false,
             arena: allocate_arena(plan.len, low_memory)?,
-            workspace: program.workspace(engine, pool.with(|pool| pool.threads())?, 0)?,
+            workspace: program.workspace(engine, pool.threads(), 0)?,
             elapsed: vec![Duration::ZERO; program.steps.len()],
             changed_inputs: Vec::new(),
             pool: pool.clone(),

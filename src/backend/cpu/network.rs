@@ -77,10 +77,13 @@ impl CpuNetwork {
         let engine = target.engine()?;
         let Compiled { mut program, model } = store::program(component, signature)?;
         let request = PackRequest { component, target, low_memory, checking, pool, progress };
-        let weights = store::packed_weights(&request, &mut program)?;
-        let executor = Arc::new(Mutex::new(Executor::new(program, weights, engine, pool, low_memory)?));
+        let mut weights = store::packed_weights(&request, &mut program)?;
+        let executor = Arc::new(Mutex::new(Executor::new(program, weights.clone(), engine, pool, low_memory)?));
+        let start_runner = || Runner::new(model, signature, Some(&executor));
+        let runner = if pool.threads() > 1 { weights.check_during(start_runner) } else { start_runner() }?;
+        lock(&executor).weights = weights;
         Ok(Self {
-            runner: Runner::new(model, signature, Some(&executor))?,
+            runner,
             executor,
             recent: vec![RecentValues::default(); signature.inputs.len()],
             evaluations: 0,

@@ -2,6 +2,8 @@
 
 use std::io::Write;
 use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::Mmap;
 
@@ -87,8 +89,9 @@ impl Deref for PackBytes {
 
 /// The first evaluation checks each layer's weights as it reads them. They then come from the memory, or on a small
 /// board from the disk, once and not twice.
+#[derive(Clone)]
 pub struct PackedWeights {
-    bytes: PackBytes,
+    bytes: Arc<PackBytes>,
     words: usize,
     /// The blocks from the start that are known to be intact.
     checked_blocks: usize,
@@ -106,7 +109,7 @@ impl PackedWeights {
             #[cfg(not(target_os = "linux"))]
             PackBytes::Memory(_) => {}
         }
-        Self { bytes, words, checked_blocks: 0 }
+        Self { bytes: bytes.into(), words, checked_blocks: 0 }
     }
 
     pub fn words(&self) -> &[f32] {
@@ -133,13 +136,41 @@ impl PackedWeights {
         true
     }
 
-    fn are_intact(&self, blocks: Range<usize>, pool: &mut Pool) -> bool {
+    /// Runs `work` while another thread checks blocks from the front, for as long as that takes. Damage is left for
+    /// [`Self::check`] to find. Starting a network keeps only one core busy, so this is time that a first evaluation saves.
+    pub fn check_during<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        if matches!(*self.bytes, PackBytes::File { releases: true, .. }) {
+            return work();
+        }
+        let is_done = AtomicBool::new(false);
+        let mut checked_blocks = self.checked_blocks;
+        let blocks = byte_offset(self.words).div_ceil(BLOCK_BYTES);
+        let result = std::thread::scope(|scope| {
+            // Without the thread, the first evaluation checks all.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, || {
+                while checked_blocks < blocks && !is_done.load(Ordering::Relaxed) && self.is_intact(checked_blocks) {
+                    checked_blocks += 1;
+                }
+            });
+            let result = work();
+            is_done.store(true, Ordering::Relaxed);
+            result
+        });
+        self.checked_blocks = checked_blocks;
+        result
+    }
+
+    fn is_intact(&self, block: usize) -> bool {
         let (contents, sums) = self.bytes.split_at(byte_offset(self.words));
+        let bytes = &contents[block * BLOCK_BYTES..contents.len().min((block + 1) * BLOCK_BYTES)];
+        checksum::fast(bytes) == sums[block * SUM_BYTES..][..SUM_BYTES]
+    }
+
+    fn are_intact(&self, blocks: Range<usize>, pool: &mut Pool) -> bool {
         let mut blocks: Vec<usize> = blocks.collect();
         let mut thread_saw_damage = vec![false; pool.threads()];
         pool.for_each(&mut thread_saw_damage, &mut blocks, |saw_damage, &mut block| {
-            let bytes = &contents[block * BLOCK_BYTES..contents.len().min((block + 1) * BLOCK_BYTES)];
-            *saw_damage |= checksum::fast(bytes) != sums[block * SUM_BYTES..][..SUM_BYTES];
+            *saw_damage |= !self.is_intact(block);
         });
         !thread_saw_damage.contains(&true)
     }
@@ -147,7 +178,7 @@ impl PackedWeights {
     /// Where weights are released, takes all that has been read out of this process's memory, and has the system fetch
     /// the words `ahead` meanwhile. They may run past the end.
     pub fn release_and_prefetch(&self, ahead: Range<usize>) {
-        if let PackBytes::File { file, releases: true } = &self.bytes {
+        if let PackBytes::File { file, releases: true } = &*self.bytes {
             file.release();
             file.prefetch(byte_offset(ahead.start)..byte_offset(ahead.end.min(self.words)));
         }

@@ -37,7 +37,7 @@ struct UNet<'a> {
 
 /// A block of the down or the up path. Level 0 has the full size.
 #[derive(Clone, Copy)]
-struct Stage {
+struct BlockPlace {
     kind: Block,
     level: usize,
 }
@@ -54,15 +54,15 @@ impl UNet<'_> {
         x = builder.at("conv_in").conv(&x, Conv2d::same(config.block_out_channels[0], 3))?;
         let mut skips = vec![x.clone()];
         for (level, name) in config.down_block_types.iter().enumerate() {
-            let stage = Stage { kind: name.0, level };
-            x = self.down_block(builder.at(format!("down_blocks.{level}")), stage, x, &mut skips)?;
+            let place = BlockPlace { kind: name.0, level };
+            x = self.down_block(builder.at(format!("down_blocks.{level}")), place, x, &mut skips)?;
         }
         if let Some(kind) = config.mid_block_type {
             x = self.mid_block(builder.at("mid_block"), kind, &x)?;
         }
         for (number, name) in config.up_block_types.iter().enumerate() {
-            let stage = Stage { kind: name.0, level: levels - 1 - number };
-            x = self.up_block(builder.at(format!("up_blocks.{number}")), stage, x, &mut skips)?;
+            let place = BlockPlace { kind: name.0, level: levels - 1 - number };
+            x = self.up_block(builder.at(format!("up_blocks.{number}")), place, x, &mut skips)?;
         }
         let output = blocks::output_layers(&mut builder, &x, self.norm, config.in_channels)?.value;
         if config.time_embedding_type != TimeEmbedding::Fourier {
@@ -79,18 +79,18 @@ impl UNet<'_> {
     fn down_block(
         &self,
         mut builder: Builder,
-        stage: Stage,
+        place: BlockPlace,
         mut x: Activation,
         skips: &mut Vec<Activation>,
     ) -> Result<Activation> {
         let config = self.config;
         for layer in 0..config.layers_per_block {
-            x = self.layer(&mut builder, stage, layer, &x)?;
+            x = self.layer(&mut builder, place, layer, &x)?;
             skips.push(x.clone());
         }
-        if stage.level + 1 < config.block_out_channels.len() {
+        if place.level + 1 < config.block_out_channels.len() {
             let downsampler = builder.at("downsamplers.0");
-            x = if resizes_by_resnet(stage.kind, config.downsample_type) {
+            x = if resizes_by_resnet(place.kind, config.downsample_type) {
                 Resnet { resize: Resize::Halve, ..self.resnet(x.channels) }.forward(downsampler, &x)?
             } else {
                 blocks::downsample(downsampler, &x, config.downsample_padding)?
@@ -122,7 +122,7 @@ impl UNet<'_> {
     fn up_block(
         &self,
         mut builder: Builder,
-        stage: Stage,
+        place: BlockPlace,
         mut x: Activation,
         skips: &mut Vec<Activation>,
     ) -> Result<Activation> {
@@ -130,13 +130,13 @@ impl UNet<'_> {
         let own_skips = skips.split_off(skips.len() - config.layers_per_block - 1);
         for (layer, skip) in own_skips.iter().rev().enumerate() {
             x = builder.concat(&x, skip);
-            x = self.layer(&mut builder, stage, layer, &x)?;
+            x = self.layer(&mut builder, place, layer, &x)?;
         }
-        if stage.level == 0 {
+        if place.level == 0 {
             return Ok(x);
         }
         let upsampler = builder.at("upsamplers.0");
-        if resizes_by_resnet(stage.kind, config.upsample_type) {
+        if resizes_by_resnet(place.kind, config.upsample_type) {
             Resnet { resize: Resize::Double, ..self.resnet(x.channels) }.forward(upsampler, &x)
         } else {
             blocks::upsample(upsampler, &x)
@@ -144,16 +144,16 @@ impl UNet<'_> {
     }
 
     /// A resnet, and the attention that follows it in some blocks.
-    fn layer(&self, block: &mut Builder, stage: Stage, layer: usize, x: &Activation) -> Result<Activation> {
-        let channels = self.config.block_out_channels[stage.level];
+    fn layer(&self, block: &mut Builder, place: BlockPlace, layer: usize, x: &Activation) -> Result<Activation> {
+        let channels = self.config.block_out_channels[place.level];
         let x = self.resnet(channels).forward(block.at(format!("resnets.{layer}")), x)?;
         let builder = block.at(format!("attentions.{layer}"));
-        match stage.kind {
+        match place.kind {
             Block::Attention => {
                 let head_size = self.config.attention_head_dim;
                 SelfAttention { norm: Some(self.norm), head_size, output_divisor: 1.0 }.forward(builder, &x)
             }
-            Block::CrossAttention => self.transformer(stage.level)?.forward(builder, &x),
+            Block::CrossAttention => self.transformer(place.level)?.forward(builder, &x),
             Block::Plain | Block::Resnet => Ok(x),
         }
     }

@@ -30,7 +30,7 @@ pub struct UNetConfig {
     pub downsample_padding: i64,
     pub downsample_type: Resampler,
     pub upsample_type: Resampler,
-    act_fn: Activation,
+    act_fn: Nonlinearity,
     /// The size of a head; `None` is one head.
     pub attention_head_dim: Option<usize>,
     pub norm_num_groups: usize,
@@ -110,7 +110,7 @@ pub enum Resampler {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Activation {
+enum Nonlinearity {
     #[serde(alias = "swish")]
     Silu,
 }
@@ -144,7 +144,7 @@ impl Default for UNetConfig {
             downsample_padding: 1,
             downsample_type: Resampler::Conv,
             upsample_type: Resampler::Conv,
-            act_fn: Activation::Silu,
+            act_fn: Nonlinearity::Silu,
             attention_head_dim: Some(8),
             norm_num_groups: 32,
             attn_norm_num_groups: None,
