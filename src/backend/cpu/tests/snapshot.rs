@@ -14,7 +14,7 @@ use crate::backend::cpu::pack::{LAYOUT_VERSION, Pack};
 use crate::backend::cpu::target::Target;
 use crate::backend::options::Precision;
 use crate::backend::threads::SharedPool;
-use crate::bundle::{Bundle, Component};
+use crate::bundle::{Bundle, BundleWriter, Component, Storage};
 use crate::kernels::{Engine, InstructionSet};
 use crate::progress::Progress;
 
@@ -48,8 +48,9 @@ fn listing(Compiled { program, model }: &Compiled) -> Result<String> {
         text += &format!("{} = {} {:?}, {:?}\n", step.output, step.op.describe(), step.op.inputs(), step.dependence);
     }
     let nodes = model.graph.iter().flat_map(|graph| &graph.node);
+    let wiring: Vec<_> = nodes.clone().map(|node| [&node.input, &node.output]).collect();
     let op_types: Vec<&str> = nodes.map(|node| node.op_type.as_str()).collect();
-    Ok(format!("{text}tract {}\n", op_types.join(" ")))
+    Ok(format!("{text}tract {} {}\n", hash(&serde_json::to_vec(&wiring)?), op_types.join(" ")))
 }
 
 impl Snapshot {
@@ -121,18 +122,43 @@ impl Snapshot {
     }
 }
 
+/// A bundle whose denoiser has the outliers that make layers keep more bits.
+fn with_outliers(base: &Bundle, folder: &Path) -> Result<Bundle> {
+    let writer = BundleWriter::new(&folder.join("outliers"), Storage::Copy)?;
+    let denoiser = base.denoiser();
+    let mut graph = denoiser.graph()?;
+    let mut component = writer.component(&denoiser.name)?;
+    component.add_all(&mut graph, &denoiser.weights()?, |name, tensor| {
+        let mut values = tensor.values().to_vec();
+        if name == "conv_norm_out.bias" {
+            values[0] = 1e4;
+        } else if name.ends_with("to_q.weight") {
+            values.iter_mut().for_each(|value| *value *= 1024.0);
+        }
+        Ok(Some(values.into()))
+    })?;
+    let mut manifest = base.manifest().clone();
+    manifest.set_component(component.finish(graph, denoiser.info.ports.clone())?);
+    writer.keep_rest(base, &manifest)?;
+    writer.write_manifest(manifest)?;
+    writer.finish()
+}
+
 #[test]
 fn programs_and_packs_match_their_snapshots() -> Result<()> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/backend/cpu/tests/snapshots");
+    let compare = |name: &str, bundle: &Bundle, component: &Component| {
+        let path = folder.join(format!("{name}-{}.txt", component.name));
+        let snapshot = Snapshot::take(bundle, component)?;
+        snapshot.compare_or_update(&path).with_context(|| format!("{}\n{}", path.display(), snapshot.to_text()))
+    };
     for name in ["bundle-v1", "bundle-v2"] {
         let bundle = Bundle::open(&fixture(name))?;
-        for component in bundle.components() {
-            let path = folder.join(format!("{name}-{}.txt", component.name));
-            let snapshot = Snapshot::take(&bundle, component)?;
-            snapshot.compare_or_update(&path).with_context(|| format!("{}\n{}", path.display(), snapshot.to_text()))?;
-        }
+        bundle.components().try_for_each(|component| compare(name, &bundle, component))?;
     }
-    Ok(())
+    let scratch = tempfile::tempdir()?;
+    let uneven = with_outliers(&Bundle::open(&fixture("bundle-v1"))?, scratch.path())?;
+    compare("outliers", &uneven, uneven.denoiser())
 }
 
 #[test]
