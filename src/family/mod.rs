@@ -3,6 +3,8 @@
 mod catalogue;
 mod common;
 mod definition;
+#[cfg(test)]
+mod example;
 mod onnx;
 mod registry;
 mod stable_diffusion;

@@ -12,7 +12,13 @@ use crate::checkpoint::{Checkpoint, Location, PipelineIndex};
 use crate::progress::Progress;
 
 /// The first that recognises a checkpoint gets it.
-const FAMILIES: &[&dyn Family] = &[&onnx::OnnxFile, &stable_diffusion::StableDiffusion, &unconditional::Unconditional];
+const FAMILIES: &[&dyn Family] = &[
+    &onnx::OnnxFile,
+    #[cfg(test)]
+    &super::example::Example,
+    &stable_diffusion::StableDiffusion,
+    &unconditional::Unconditional,
+];
 
 /// The family of a bundle.
 pub fn of(manifest: &Manifest) -> Result<&'static dyn Family> {

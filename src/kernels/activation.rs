@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::simd::{Accuracy, Vector};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Activation {
+pub enum Nonlinearity {
     /// `x * factor + offset`.
     Linear {
         factor: f32,
@@ -27,7 +27,7 @@ pub(super) struct Activated<V> {
     pub derivative: V,
 }
 
-impl Activation {
+impl Nonlinearity {
     pub const IDENTITY: Self = Self::Linear { factor: 1.0, offset: 0.0 };
 
     #[inline(always)]

@@ -58,7 +58,7 @@ mod transpose;
 #[cfg(test)]
 mod tests;
 
-pub use activation::Activation;
+pub use activation::Nonlinearity;
 pub use attention::{Attention, Qkv};
 pub use buffer::{AlignedBuffer, padded};
 pub use conv::{Algorithm, Conv, Filters, Output, Panels, UnpackedWeights};

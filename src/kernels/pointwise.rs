@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::activation::{Activated, Activation};
+use super::activation::{Activated, Nonlinearity};
 use super::buffer::{map_len, padded};
 use super::dispatch::dispatch_vector;
 use super::engine::Engine;
@@ -33,7 +33,7 @@ impl ChannelSlice {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pointwise {
     pub channels: usize,
-    pub activation: Activation,
+    pub activation: Nonlinearity,
     /// One operand or two.
     pub parts: Vec<ChannelSlice>,
     /// Whether the second operand is multiplied, and not added.

@@ -67,6 +67,14 @@ impl<T: Into<Sum>> Sub<T> for Sum {
     }
 }
 
+impl Add for Term {
+    type Output = Sum;
+
+    fn add(self, other: Term) -> Sum {
+        Sum::from(self) + other
+    }
+}
+
 impl Sub for Term {
     type Output = Sum;
 

@@ -19,6 +19,10 @@ use crate::process::{BetaSchedule, Blur, Prediction, Schedule, ScheduleConfig, S
 
 const START: [f32; 5] = [-2.0, -0.7, 0.1, 0.9, 1.8];
 const SHAPE: [usize; 3] = [1, 1, START.len()];
+/// The samplers that add noise whatever their settings, and so solve no ODE.
+const ALWAYS_STOCHASTIC: [Sampler; 2] = [Sampler::Ddpm, Sampler::Lcm];
+/// The samplers that evaluate several times in a step, so that they repeat a level and cannot make every count.
+const RUNGE_KUTTA: [Sampler; 1] = [Sampler::DeisRhoRk];
 
 fn schedule(change: impl FnOnce(&mut ScheduleConfig)) -> Schedule {
     let mut config = ScheduleConfig { clip_sample: false, ..Default::default() };
@@ -110,7 +114,7 @@ fn each_solver_converges_at_its_order_on_every_curve() {
 #[test]
 fn every_ode_sampler_reaches_the_exact_solution_on_every_curve() {
     for (curve, schedule) in test_curves::schedules(Prediction::Epsilon) {
-        for sampler in stock_samplers().filter(|sampler| ![Sampler::Ddpm, Sampler::Lcm].contains(sampler)) {
+        for sampler in stock_samplers().filter(|sampler| !ALWAYS_STOCHASTIC.contains(sampler)) {
             let error = ode_error(&schedule, sampler, None, 600);
             // Steps in time are the only ones that are not exact for a constant ε.
             let tolerance = if sampler == Sampler::Sde { 0.05 } else { 0.01 };
@@ -139,14 +143,14 @@ fn assert_made_exactly_or_refused(schedule: &Schedule, sampler: Sampler, spacing
         Err(error) => {
             let nearest = error.to_string().rsplit(' ').next().unwrap().parse().expect(&case);
             let most = if spacing == Spacing::Distilled { 50 } else { 900 };
-            assert!(sampler == Sampler::DeisRhoRk || steps > most, "{case}: {error}");
+            assert!(RUNGE_KUTTA.contains(&sampler) || steps > most, "{case}: {error}");
             assert!(stock_plan(schedule, sampler, spacing, nearest).is_ok(), "{case}");
             return;
         }
     };
     let times: Vec<f32> = plan.levels().iter().map(|level| level.index as f32).collect();
     assert!(times.len() == steps && times.iter().all(|time| (0.0..=999.0).contains(time)), "{case}");
-    assert!(times.is_sorted_by(|a, b| a > b || a == b && sampler == Sampler::DeisRhoRk), "{case}");
+    assert!(times.is_sorted_by(|a, b| a > b || a == b && RUNGE_KUTTA.contains(&sampler)), "{case}");
     assert!(plan.states().iter().flat_map(|state| &state[0].0).all(|(_, weight)| weight.is_finite()), "{case}");
 }
 
@@ -169,7 +173,7 @@ fn every_count_is_made_exactly_or_refused_with_one_that_works() {
 fn every_spacing_works_on_every_curve() {
     for (_, schedule) in test_curves::schedules(Prediction::Epsilon) {
         for sampler in stock_samplers() {
-            // The flow curve ends at α = 0, which only `distilled` does not stay clear of.
+            // The flow curve ends at α = 0, where no plan can start. `distilled` would start there.
             for spacing in spacings(sampler).filter(|&spacing| spacing != Spacing::Distilled) {
                 assert_made_exactly_or_refused(&schedule, sampler, spacing, 12);
             }

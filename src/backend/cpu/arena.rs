@@ -42,7 +42,7 @@ impl LiveRange {
     }
 }
 
-pub struct Plan {
+pub struct ArenaPlan {
     /// Where the floats of each live range start.
     pub starts: Vec<usize>,
     /// The arena's length.
@@ -50,7 +50,7 @@ pub struct Plan {
 }
 
 /// The largest go first, each to the lowest place that is free for as long as it lives.
-pub fn plan(ranges: &[LiveRange]) -> Plan {
+pub fn plan(ranges: &[LiveRange]) -> ArenaPlan {
     let mut largest_first: Vec<usize> = (0..ranges.len()).collect();
     largest_first.sort_by_key(|&index| std::cmp::Reverse(ranges[index].len));
     let mut starts = vec![0; ranges.len()];
@@ -70,7 +70,7 @@ pub fn plan(ranges: &[LiveRange]) -> Plan {
         placed.insert(placed.partition_point(|&other| starts[other] < start), index);
         len = len.max(start + range.len);
     }
-    Plan { starts, len }
+    ArenaPlan { starts, len }
 }
 
 fn no_room(len: usize) -> String {
@@ -145,7 +145,7 @@ mod tests {
         #[test]
         fn live_ranges_that_overlap_in_time_do_not_in_memory(drawn in prop::collection::vec((1usize..200, 0usize..20, 0usize..6), 1..40)) {
             let lives: Vec<_> = drawn.iter().map(|&(len, first, lasts)| LiveRange { len, steps: first..=first + lasts }).collect();
-            let Plan { starts, len } = plan(&lives);
+            let ArenaPlan { starts, len } = plan(&lives);
             for moment in 0..26 {
                 let live = lives.iter().zip(&starts).filter(|(life, _)| life.steps.contains(&moment));
                 let mut ranges: Vec<_> = live.map(|(life, &start)| start..start + life.len).collect();

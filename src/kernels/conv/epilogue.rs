@@ -1,6 +1,6 @@
 //! What a convolution does to its result as it writes it: bias, residual, gain, statistics.
 
-use crate::kernels::activation::Activation;
+use crate::kernels::activation::Nonlinearity;
 use crate::kernels::buffer::{CACHE_LINE, map_len, padded};
 use crate::kernels::norm::{MOMENT_ROWS, Moments};
 use crate::kernels::pointer::SharedMut;
@@ -96,7 +96,7 @@ impl<V: Vector> Writer<'_, V> {
     #[inline(always)]
     pub unsafe fn write_gated(&mut self, pixel: usize, result: V, gate: V) {
         let gate = gate + V::load(self.epilogue.bias.as_ptr().add(self.epilogue.stride + self.channel));
-        self.write_biased(pixel, (result + self.bias) * Activation::Gelu.evaluate(gate).value);
+        self.write_biased(pixel, (result + self.bias) * Nonlinearity::Gelu.evaluate(gate).value);
     }
 
     /// # Safety

@@ -3,7 +3,7 @@
 
 use crate::backend::cpu::ops::Op;
 use crate::backend::cpu::program::Program;
-use crate::kernels::{Activation, ChannelSlice, Pointwise, padded};
+use crate::kernels::{ChannelSlice, Nonlinearity, Pointwise, padded};
 
 pub fn fuse(program: &mut Program) {
     for gate in (1..program.steps.len()).rev() {
@@ -27,7 +27,7 @@ fn is_gate(program: &Program, index: usize) -> bool {
     let map_channels = program.maps[ungated].order.channels();
     let half = map_channels / 2;
     let parts = vec![ChannelSlice { start: half, map_channels }, ChannelSlice { start: 0, map_channels }];
-    op.pointwise == Pointwise { channels: half, activation: Activation::Gelu, parts, multiplies: true }
+    op.pointwise == Pointwise { channels: half, activation: Nonlinearity::Gelu, parts, multiplies: true }
         && op.inputs == [ungated, ungated]
         && map_channels == 2 * padded(half)
         // A gated epilogue gathers no statistics.

@@ -80,7 +80,7 @@ pub trait Operator: Sync {
         kernels::moments_len(output.pixels(), output.channels())
     }
 
-    /// Computes its output for one image, padding included. It must not allocate.
+    /// Computes its output for one image, with zeros in the padding. It allocates nothing on its usual path.
     fn forward(&self, step: &mut Forward);
 
     /// What to call it in the refusal to differentiate a network, if it has no backward pass.

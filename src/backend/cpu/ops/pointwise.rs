@@ -12,7 +12,7 @@ use crate::backend::cpu::operator::backward::Backward;
 use crate::backend::cpu::operator::forward::{Forward, Memory};
 use crate::backend::cpu::operator::interface::{Operator, Pattern};
 use crate::backend::cpu::operator::matcher::{Match, Matcher};
-use crate::kernels::{Activation, ChannelSlice, Pointwise};
+use crate::kernels::{ChannelSlice, Nonlinearity, Pointwise};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PointwiseOp {
@@ -80,7 +80,7 @@ impl Operator for PointwiseOp {
 
 /// `activation(first)`, and then its sum or product with `second` if there is one.
 struct Formula {
-    activation: Activation,
+    activation: Nonlinearity,
     first: Slice,
     second: Option<Slice>,
 }
@@ -95,7 +95,7 @@ struct Slice {
 
 /// An activation in the graph.
 struct Activated<'a> {
-    activation: Activation,
+    activation: Nonlinearity,
     input: &'a str,
 }
 
@@ -109,7 +109,7 @@ impl Formula {
         }
         let shape = graph.shape(value)?;
         let operand = |name: &str| Slice::find(matcher, name).filter(|_| graph.shape(name) == Some(shape));
-        let plain = |name: &str| Some(Self { activation: Activation::IDENTITY, first: operand(name)?, second: None });
+        let plain = |name: &str| Some(Self { activation: Nonlinearity::IDENTITY, first: operand(name)?, second: None });
         let activated = |name: &str| {
             let Activated { activation, input } = activation(graph, name)?;
             Some(Self { activation, first: operand(input)?, second: None })
@@ -173,11 +173,11 @@ impl Slice {
 fn activation<'a>(graph: &Graph<'a>, value: &str) -> Option<Activated<'a>> {
     let node = graph.producer(value)?;
     let unary = |activation| Some(Activated { activation, input: node.input.first()? });
-    let linear = |input, factor, offset| Activated { activation: Activation::Linear { factor, offset }, input };
+    let linear = |input, factor, offset| Activated { activation: Nonlinearity::Linear { factor, offset }, input };
     match node.op_type.as_str() {
-        "Relu" => unary(Activation::Relu),
-        "Gelu" if text(node, "approximate", "none") == "none" => unary(Activation::Gelu),
-        "Sub" => unary(Activation::Linear { factor: 1.0, offset: -graph.scalar(input(node, 1)?)? }),
+        "Relu" => unary(Nonlinearity::Relu),
+        "Gelu" if text(node, "approximate", "none") == "none" => unary(Nonlinearity::Gelu),
+        "Sub" => unary(Nonlinearity::Linear { factor: 1.0, offset: -graph.scalar(input(node, 1)?)? }),
         "Add" => either_way(node).find_map(|(input, offset)| Some(linear(input, 1.0, graph.scalar(offset)?))),
         _ => {
             let mut products = either_way(node).filter(|_| is(node, "Mul"));
@@ -196,7 +196,7 @@ fn swish<'a>(graph: &Graph<'a>, input: &'a str, gate: &str) -> Option<Activated<
     } else {
         graph.scaling(graph.producer(argument)?).filter(|scaling| scaling.input == input)?.factor
     };
-    Some(Activated { activation: Activation::Swish { factor }, input })
+    Some(Activated { activation: Nonlinearity::Swish { factor }, input })
 }
 
 /// `x * (1 + erf(x / √2)) * 0.5`, with its three factors in any order. `product` is that of two of them.
@@ -209,5 +209,5 @@ fn gelu<'a>(graph: &Graph<'a>, first: &'a str, product: &str) -> Option<Activate
         ((scaling.factor - FRAC_1_SQRT_2).abs() < 1e-6).then_some(scaling.input)
     })?;
     let is_halved = factors.iter().any(|factor| graph.scalar(factor) == Some(0.5));
-    (is_halved && factors.contains(&input)).then_some(Activated { activation: Activation::Gelu, input })
+    (is_halved && factors.contains(&input)).then_some(Activated { activation: Nonlinearity::Gelu, input })
 }
