@@ -147,3 +147,14 @@ fn a_run_on_a_widened_checkpoint_resumes_from_the_fp16_one() {
     let image = Model::load(&training.output, at(Precision::F32)).unwrap().generate(&prompted()).unwrap();
     assert!(decibels(image, "run-0.3.0-fp16-seed-7.npy") >= 55.0);
 }
+
+#[cfg(feature = "text")]
+#[test]
+fn a_loaded_model_outlives_its_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    copy(&fixture("checkpoint-fp16"), folder.path());
+    let model = Model::load(folder.path(), at(Precision::F32)).unwrap();
+    folder.close().unwrap();
+    let image = model.generate(&prompted()).unwrap();
+    assert!(decibels(image.clamp(-1.0, 1.0), "checkpoint-fp16-ddim-leading-5-seed-7.npy") >= 70.0);
+}

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::cache::{self, BUNDLES, Damaged};
 use super::component_writer::Storage;
@@ -56,29 +56,56 @@ impl<'a> BundleCache<'a> {
     }
 
     /// The bundle in `folder`, which one process has `write` make if it is not there or is damaged.
-    pub fn get(&mut self, folder: &Path, write: impl FnOnce(&BundleWriter) -> Result<Manifest>) -> Result<Bundle> {
+    pub fn get(
+        &mut self,
+        folder: &Path,
+        storage: Storage,
+        write: impl FnOnce(&BundleWriter) -> Result<Manifest>,
+    ) -> Result<Bundle> {
         let is_damaged = self.damaged.iter().any(|damaged| damaged == folder);
         if !is_damaged && let Ok(bundle) = Bundle::open(folder) {
             return Ok(bundle.into_cached());
         }
         let _lock = cache::lock(files::parent(folder))?;
+        let mut old = None;
         if folder.exists() {
             // Another process may have made it while this one waited.
             match Bundle::open(folder) {
                 Ok(bundle) if !is_damaged => return Ok(bundle.into_cached()),
                 Err(error) if is_refusal(&error) => return Err(error),
-                _ => {}
+                opened => old = opened.ok(),
             }
             let place = folder.display();
             self.progress.note(format!("{place} is damaged or has lost its source, so it is made again"));
         }
-        let writer = BundleWriter::new(folder, Storage::Refer)?;
-        writer.write_manifest(write(&writer)?)?;
+        let writer = BundleWriter::new(folder, storage)?;
+        let new = writer.write_manifest(write(&writer)?)?;
+        if let Some(old) = old {
+            check_sources_unchanged(&old, &new)?;
+        }
         // The old one goes only now. If its source cannot be had, it may still run from its packs.
         discard(folder)?;
         self.damaged.retain(|damaged| damaged != folder);
         Ok(writer.finish()?.into_cached())
     }
+}
+
+/// A file that is saved again has another date, and so another cached bundle. If the same files now give other
+/// weights, they are damaged, and a bundle that was made from them would give wrong images.
+fn check_sources_unchanged(old: &Bundle, new: &Bundle) -> Result<()> {
+    for component in old.components() {
+        let remade = new.component(&component.name)?;
+        let sources = remade.sources()?;
+        let has_same_sources = !sources.is_empty() && component.sources().is_ok_and(|old| old == sources);
+        let paths: Vec<String> = sources.values().map(|path| path.display().to_string()).collect();
+        ensure!(
+            !has_same_sources || remade.info.weights_hash == component.info.weights_hash,
+            "{} is damaged, since its weights have changed and its date has not; copy or download it again, or delete {} if the change is meant",
+            paths.join(" or "),
+            old.folder().display()
+        );
+    }
+    Ok(())
 }
 
 /// Whether the system would not read a file, which says nothing about what it holds.

@@ -23,7 +23,8 @@ pub fn folder() -> Result<PathBuf> {
 }
 
 pub fn holds(path: &Path) -> bool {
-    folder().is_ok_and(|folder| path.starts_with(folder))
+    let compare = || anyhow::Ok(path.canonicalize()?.starts_with(folder()?.canonicalize()?));
+    compare().unwrap_or(false)
 }
 
 /// A short name, in hexadecimal digits, that is determined by `parts`.

@@ -24,7 +24,7 @@ pub struct Component {
     pub name: String,
     pub info: ComponentInfo,
     /// Whether it was made for the cache, and so can be made again.
-    pub(super) is_cached: bool,
+    is_cached: bool,
     files: Arc<OpenFiles>,
 }
 
@@ -34,7 +34,7 @@ struct OpenFiles {
     graph: Option<File>,
     /// A packed bundle runs without it.
     weights: Option<File>,
-    /// Opened when the weights are first read, and then kept, so that moving or deleting them ends no run.
+    /// Opened with a cached bundle and then kept, so that moving or deleting them ends no run.
     sources: OnceLock<Vec<OpenSource>>,
     /// The stamps that the weights' files had when they were last found to have the manifest's hash.
     verified: Mutex<Option<Vec<FileStamp>>>,
@@ -63,6 +63,12 @@ impl Component {
         Self { folder: folder.into(), name: name.into(), info: info.clone(), is_cached: false, files: files.into() }
     }
 
+    pub(super) fn mark_cached(&mut self) {
+        self.is_cached = true;
+        // Without its sources it may still run from its packs.
+        let _ = self.open_sources();
+    }
+
     pub fn graph_path(&self) -> PathBuf {
         self.folder.join(names::graph_file(&self.name))
     }
@@ -80,14 +86,29 @@ impl Component {
         !self.sources_path().exists()
     }
 
+    /// The files outside its folder that its weights lie in.
+    pub fn sources(&self) -> Result<Sources> {
+        if self.is_self_contained() {
+            return Ok(Sources::new());
+        }
+        files::parse(files::read_json(&self.sources_path())?)
+    }
+
     /// What to say when its graph cannot be used.
     pub fn damaged_graph(&self) -> String {
         damaged(&self.graph_path())
     }
 
-    /// Says of an error that a file is at fault, in the form that has a cached bundle made again.
-    fn blame(&self, path: &Path, error: anyhow::Error) -> anyhow::Error {
-        let message = damaged(path);
+    fn damaged_weights(&self) -> String {
+        if self.is_self_contained() {
+            return damaged(&self.weights_path());
+        }
+        let list = self.sources_path();
+        format!("a file that {} names is missing or has changed; load its checkpoint instead", list.display())
+    }
+
+    /// Says of an error which file is at fault, in the form that has a cached bundle made again.
+    fn blame(&self, message: String, error: anyhow::Error) -> anyhow::Error {
         if self.is_cached {
             error.context(Damaged { folder: self.folder.clone(), message })
         } else {
@@ -108,7 +129,7 @@ impl Component {
 
     pub fn graph_bytes(&self) -> Result<MappedFile> {
         let path = self.graph_path();
-        map_opened(self.files.graph.as_ref(), &path).map_err(|error| self.blame(&path, error))
+        map_opened(self.files.graph.as_ref(), &path).map_err(|error| self.blame(self.damaged_graph(), error))
     }
 
     /// The graph as other runtimes read it, with each weight in its stored type.
@@ -135,7 +156,7 @@ impl Component {
             self.folder.display()
         );
         let weights = self.map_weights(&initializers).and_then(|weights| self.verify(weights));
-        weights.map_err(|error| self.blame(&self.weights_path(), error))
+        weights.map_err(|error| self.blame(self.damaged_weights(), error))
     }
 
     fn map_weights(&self, initializers: &[TensorProto]) -> Result<TensorMap> {
@@ -163,11 +184,8 @@ impl Component {
             return Ok(opened);
         }
         let mut opened = Vec::new();
-        if !self.is_self_contained() {
-            let sources: Sources = files::parse(files::read_json(&self.sources_path())?)?;
-            for (location, path) in sources {
-                opened.push(OpenSource { location, file: files::open(&path)?, path });
-            }
+        for (location, path) in self.sources()? {
+            opened.push(OpenSource { location, file: files::open(&path)?, path });
         }
         Ok(self.files.sources.get_or_init(|| opened))
     }

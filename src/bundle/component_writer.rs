@@ -20,6 +20,9 @@ use crate::tensor::{DType, MappedTensor, TensorMap, WeightsHash, all_finite};
 
 /// Each tensor starts on a cache line.
 const ALIGNMENT: usize = 64;
+/// A source stays open while its model is loaded, and an ONNX model may have a file for each of its tensors. Those of
+/// any further files are copied.
+const MOST_SOURCES: usize = 32;
 
 /// What becomes of a tensor that is already in a file.
 #[derive(Clone, Copy, PartialEq)]
@@ -114,6 +117,9 @@ impl ComponentWriter {
             return None;
         }
         let location = self.locations.entry(path.into()).or_insert_with(|| {
+            if self.sources.len() == MOST_SOURCES {
+                return None;
+            }
             // JSON holds only paths that are text.
             let whole = path.canonicalize().ok().filter(|whole| whole.to_str().is_some())?;
             let location = format!("source-{}", self.sources.len());

@@ -10,6 +10,8 @@ pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 /// The folder for files that were made from the bundle for one kind of machine.
 pub const PACKED: &str = "packed";
+/// The folder for the state of a training run.
+pub const TRAINING: &str = "training";
 
 // Components.
 pub const DENOISER: &str = "denoiser";

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::component::{self, Component};
+use super::component::{self, Component, Sources};
 use super::manifest::Manifest;
 use super::manifest_file::ManifestFile;
-use super::names::{self, CONFIG, DENOISER, TOKENIZER};
+use super::names::{self, CONFIG, DENOISER, TOKENIZER, TRAINING};
 use super::{cache, update};
 use crate::files;
 
@@ -41,7 +41,7 @@ impl Bundle {
     }
 
     pub(super) fn into_cached(mut self) -> Self {
-        self.components.values_mut().for_each(|component| component.is_cached = true);
+        self.components.values_mut().for_each(Component::mark_cached);
         self
     }
 
@@ -76,6 +76,17 @@ impl Bundle {
     /// What to say when one of its files cannot be used.
     pub fn damaged(&self, file: &str) -> String {
         component::damaged(&self.folder.join(file))
+    }
+
+    /// Whether every file that its weights lie in is there.
+    pub fn has_sources(&self) -> bool {
+        let all_exist = |sources: Sources| sources.values().all(|path| path.exists());
+        self.components().all(|component| component.sources().is_ok_and(all_exist))
+    }
+
+    /// Whether a training run may yet replace its files. A run deletes its lock when it finishes.
+    pub fn is_in_training(&self) -> bool {
+        self.folder.join(TRAINING).join(cache::LOCK).exists()
     }
 
     /// Fails if any component's weights are damaged.

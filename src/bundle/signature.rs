@@ -9,7 +9,7 @@ use tract_onnx::prelude::TVec;
 use super::onnx;
 use super::ports::{Dim, ElementType, Port, Ports, Sizes};
 
-/// The most values in a port for one image: a gigabyte of them.
+/// The most values in a port, and in all the outputs, for one image: a gigabyte of them.
 const MOST_VALUES: usize = 1 << 28;
 
 /// A port whose sizes are all known.
@@ -150,7 +150,10 @@ impl Signature {
         ensure!(!ports.outputs.is_empty(), "it has no output");
         let inputs = ports.inputs.iter().map(|input| TensorSpec::new(&input.port, sizes, input.scope == batch_scope));
         let outputs = ports.outputs.iter().map(|output| TensorSpec::new(output, sizes, true));
-        Ok(Self { inputs: inputs.collect::<Result<_>>()?, outputs: outputs.collect::<Result<_>>()? })
+        let signature = Self { inputs: inputs.collect::<Result<_>>()?, outputs: outputs.collect::<Result<_>>()? };
+        let output_len = signature.outputs.iter().map(TensorSpec::len).fold(0, usize::saturating_add);
+        ensure!(output_len <= MOST_VALUES, "its outputs have {output_len} values, but may have {MOST_VALUES}");
+        Ok(signature)
     }
 
     pub fn batched_inputs(&self) -> impl Iterator<Item = &TensorSpec> {

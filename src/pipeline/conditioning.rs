@@ -22,13 +22,18 @@ impl Session {
     /// [`Self::encode`], going over to `f32` for the rest of the request if the result calls for that.
     fn encode_safely(&mut self, prepared: &Conditioning) -> Result<Conditioning> {
         let conditioning = self.encode(prepared)?;
+        if self.widen_for(&conditioning) { self.encode(prepared) } else { Ok(conditioning) }
+    }
+
+    /// Goes over to `f32` for the rest of the request if this conditioning calls for that, and says whether it did.
+    pub(super) fn widen_for(&mut self, conditioning: &Conditioning) -> bool {
         let is_half = !self.networks.variant().needs_f32 && self.networks.device().may_use_half();
-        if !is_half || !self.model.family.needs_f32(&conditioning) {
-            return Ok(conditioning);
+        let widens = is_half && self.model.family.needs_f32(conditioning);
+        if widens {
+            self.progress().note("the text encoder's values are too large for half, so this request runs in f32");
+            self.networks.select(Variant { needs_f32: true, ..self.networks.variant().clone() });
         }
-        self.progress().note("the text encoder's values are too large for half, so this model runs in f32");
-        self.networks.select(Variant { needs_f32: true, ..self.networks.variant().clone() });
-        self.encode(prepared)
+        widens
     }
 
     /// `cfg_scale` is the one in use. Both prompts are checked before either is encoded.

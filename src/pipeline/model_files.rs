@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::model_source::ModelSource;
 use crate::bundle::names::head_output;
-use crate::bundle::{Bundle, BundleCache, BundleWriter, Manifest};
+use crate::bundle::{Bundle, BundleCache, BundleWriter, Manifest, Storage};
 use crate::checkpoint::{Checkpoint, Location};
 use crate::error::{Field, message};
 use crate::export::{Adapter, AdapterStack, REVISION, head};
@@ -88,7 +88,8 @@ fn open_all(base: &Base, changes: &[Change], cache: &mut BundleCache) -> Result<
         Base::Untrained(network) => {
             let identity: [&[u8]; 3] = [&[REVISION], &network.config_text()?, &network.seed.to_le_bytes()];
             let progress = cache.progress();
-            cache.get(&BundleCache::folder(&network.name(), &identity)?, |writer| network.build(writer, progress))?
+            let folder = BundleCache::folder(&network.name(), &identity)?;
+            cache.get(&folder, Storage::Refer, |writer| network.build(writer, progress))?
         }
     };
     for change in changes {
@@ -133,7 +134,8 @@ fn derive(
     write: impl FnOnce(&BundleWriter) -> Result<Manifest>,
 ) -> Result<Bundle> {
     let folder = BundleCache::folder(&base.manifest().name, &[&[REVISION], base.key()?.as_bytes(), change.as_bytes()])?;
-    cache.get(&folder, |writer| {
+    let storage = if base.is_in_training() { Storage::Copy } else { Storage::Refer };
+    cache.get(&folder, storage, |writer| {
         let manifest = write(writer)?;
         writer.keep_rest(base, &manifest)?;
         Ok(manifest)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::bundle::names::MANIFEST;
-use crate::bundle::{Bundle, BundleCache};
+use crate::bundle::{Bundle, BundleCache, Storage};
 use crate::checkpoint::Location;
 use crate::export::REVISION;
 use crate::family;
@@ -47,7 +47,8 @@ impl ModelSource {
 
     /// Whether opening it would download nothing.
     pub fn is_at_hand(&self) -> bool {
-        let is_exported = || self.bundle_folder().is_ok_and(|folder| folder.exists());
+        let is_exported =
+            || self.bundle_folder().and_then(|folder| Bundle::open(&folder)).is_ok_and(|bundle| bundle.has_sources());
         match self {
             Self::Checkpoint(location) => !self.is_on_hub() || is_exported() || location.is_at_hand(&family::locate),
             Self::Bundle(_) => true,
@@ -60,7 +61,7 @@ impl ModelSource {
         match self {
             Self::Bundle(bundle) => Ok(Bundle::clone(bundle)),
             Self::Checkpoint(location) => {
-                cache.get(&self.bundle_folder()?, |writer| family::build(location, writer, progress))
+                cache.get(&self.bundle_folder()?, Storage::Refer, |writer| family::build(location, writer, progress))
             }
         }
     }

@@ -114,9 +114,10 @@ impl Networks {
     pub fn get(&mut self, component: &str, signature: Signature, count: usize) -> Result<&mut dyn Network> {
         let needs_f32 = self.variant.needs_f32;
         let weights_hash = self.bundle().component(component)?.info.weights_hash.clone();
-        let is_same_slot = |running: &Running| running.component == component && running.needs_f32 == needs_f32;
-        let previous = self.running.iter().position(is_same_slot).map(|index| self.running.swap_remove(index));
-        let fitting = previous.filter(|running| running.signature == signature && running.weights_hash == weights_hash);
+        let place = self.running.iter().position(|running| running.component == component);
+        let fitting = place.map(|index| self.running.swap_remove(index)).filter(|running| {
+            running.signature == signature && running.weights_hash == weights_hash && running.needs_f32 == needs_f32
+        });
         if self.device.options.low_memory {
             self.running.clear();
         }

@@ -214,9 +214,9 @@ impl Session {
             require!(
                 config.sampler == Sampler::Auto,
                 Field::Sampler,
-                " fitted has no solver for {steps} steps of this model at this size; fit one with ",
+                " fitted has no solver for {steps} steps of this model at this size; fit one with `",
                 Field::TuneSteps,
-                " {steps}"
+                " {steps}`"
             );
         }
         if let Some(defaults) = defaults.as_ref().filter(|_| config.sampler == Sampler::Auto) {

@@ -96,6 +96,11 @@ impl Session {
     fn select_resolved(&mut self, resolved: &ResolvedRequest) -> Result<()> {
         require!(std::sync::Arc::ptr_eq(&resolved.model, &self.model), "the request was resolved for another model");
         self.networks.select(resolved.variant.clone());
+        // The session that resolved it may have had another precision.
+        self.widen_for(&resolved.guidance.conditioning);
+        if let Some(negative) = &resolved.guidance.negative {
+            self.widen_for(&negative.conditioning);
+        }
         Ok(())
     }
 }

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use half::f16;
 use half::vec::HalfFloatVecExt;
 
 use super::options::Training;
 use super::records::Records;
-use crate::bundle::Input;
 use crate::bundle::names::MANIFEST;
+use crate::bundle::{Input, Values};
 use crate::error::{Field, message};
 use crate::family::Conditioning;
 use crate::files;
@@ -146,11 +146,14 @@ fn encode_all(session: &mut Session, prepared: &[&Conditioning], near: &Path) ->
     let mut by_input = BTreeMap::new();
     for prepared in prepared {
         for input in session.encode(prepared)? {
+            let Values::F32(values) = &input.values else {
+                bail!("the denoiser's input `{}` holds integers, and training takes only floats", input.name)
+            };
             let records = match by_input.entry(input.name.to_string()) {
                 Entry::Occupied(records) => records.into_mut(),
                 Entry::Vacant(place) => place.insert(Records::new(near)?),
             };
-            records.push(&Vec::from_f32_slice(&input.values.to_floats()))?;
+            records.push(&Vec::from_f32_slice(values))?;
         }
     }
     by_input.values_mut().try_for_each(Records::flush)?;

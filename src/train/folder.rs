@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::identity::Identity;
 use super::publish;
 use super::state::State;
+use crate::bundle::names::TRAINING;
 use crate::bundle::{BundleWriter, Storage, cache};
 use crate::error::{Field, invalid, message, require};
 use crate::files;
@@ -16,7 +17,6 @@ use crate::picture::Decoding;
 use crate::pipeline::Session;
 
 const FORMAT_VERSION: u64 = 2;
-const TRAINING: &str = "training";
 const RUN: &str = "run.json";
 const CHECKPOINT: &str = "checkpoint.bin";
 

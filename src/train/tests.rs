@@ -6,7 +6,7 @@ use super::mode::Mode;
 use super::state::State;
 use crate::backend::cpu::tape::{Tape, TapeOptions};
 use crate::bundle::names::{DENOISER, PREDICTION, SAMPLE, TIMESTEP};
-use crate::bundle::{Bundle, BundleCache, Input};
+use crate::bundle::{Bundle, BundleCache, Input, Storage};
 use crate::family::Untrained;
 use crate::sampler::Generator;
 use crate::{DeviceOptions, InstructionSet, Precision, Progress};
@@ -26,7 +26,8 @@ fn network(changes: Value) -> Bundle {
     let network = Untrained { config: file.path().into(), seed: 1 };
     let folder = BundleCache::folder("gradients", &[network.name().as_bytes()]).unwrap();
     let progress = Progress::default();
-    BundleCache::repairing(&progress, |cache| cache.get(&folder, |writer| network.build(writer, &progress))).unwrap()
+    let get = |cache: &mut BundleCache| cache.get(&folder, Storage::Refer, |writer| network.build(writer, &progress));
+    BundleCache::repairing(&progress, get).unwrap()
 }
 
 fn noise(len: usize, seed: u64) -> Vec<f32> {

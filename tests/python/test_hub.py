@@ -2,8 +2,8 @@
 
 import hashlib
 import http.server
-import resource
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -127,7 +127,7 @@ def test_a_model_is_downloaded_once(binary, hub, tiny, tmp_path):
     assert hub.requests == []
 
 
-def test_a_cached_model_whose_files_are_gone_keeps_running_and_fetches_them_when_it_must(binary, hub, refused, tmp_path):
+def test_a_model_whose_files_are_gone_runs_from_its_packs_or_fetches_them(binary, hub, refused, tmp_path):
     expected = generate(binary, *TINY, "--steps", 2)
     shutil.rmtree(tmp_path / "hub")
     other = [*TINY, "--steps", 2, "--precision", "f32", "-W", 8]

@@ -1,7 +1,10 @@
 """Weights stay in the type that they came in, the cache refers to them, and what users get stands alone."""
 
 import json
+import os
+import resource
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +64,7 @@ def test_the_cache_holds_no_copy_and_cannot_be_carried_off(binary, refused, tmp_
     generate(binary, "-m", saved(torch.float16), *OPTIONS)
     (cached,) = tmp_path.glob("cache/fewstep/bundles/*/")
     assert size(cached.glob("*.weights")) == 0
+    generate(binary, "-m", os.path.relpath(cached), *OPTIONS, "--backend", "ort")
     shutil.copytree(cached, "taken")
     refused(["generate", "-m", "taken", "--backend", "ort"], ["from the cache", "export"], env=with_onnx_runtime())
 
@@ -90,3 +94,43 @@ def test_a_derived_model_outlives_a_move_of_its_base(binary, tiny, tmp_path):
     Path("bundle").rename("moved")
     shutil.rmtree(tmp_path / "cache/fewstep/packed")
     assert np.array_equal(generate(binary, "-m", "moved", *options), expected)
+
+
+def test_damage_in_a_checkpoint_is_named_and_never_adopted(binary, refused):
+    source = saved(torch.float32)
+    expected = generate(binary, "-m", source, "--steps", 2, "--precision", "half")
+    weights = source / WEIGHTS
+    before = weights.stat()
+    with weights.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(bytes(256))
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for _ in range(2):
+        refused(["generate", "-m", source, "--backend", "ort"], [weights.name, "damaged"], env=with_onnx_runtime())
+    assert np.array_equal(generate(binary, "-m", source, "--steps", 2, "--precision", "half"), expected)
+    weights.touch()
+    assert not np.array_equal(generate(binary, "-m", source, "--steps", 2, "--precision", "half"), expected)
+
+
+def test_a_graph_with_a_file_for_each_tensor_needs_few_descriptors(binary):
+    run(binary, "export", saved(torch.float32), "-o", "bundle")
+    Path("many").mkdir()
+    layout = {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0}
+    model = onnx.load("bundle/denoiser.onnx")
+    for port in (model.graph.input[0], model.graph.output[0]):
+        for dim in port.type.tensor_type.shape.dim[2:]:
+            dim.dim_value = 16
+    onnx.save(model, "many/model.onnx", **layout)
+    limit = 60
+    assert len(list(Path("many").iterdir())) > limit
+    command = [binary, "generate", "-m", "many/model.onnx", "--steps", "2", "-o", "many.npy"]
+    subprocess.run(command, check=True, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit)))
+    assert np.isfinite(np.load("many.npy")).all()
+
+
+def test_a_model_that_is_derived_from_an_unfinished_run_does_not_refer_to_it(binary, tiny, tmp_path):
+    train = ["finetune", "-m", tiny, "--data", pictures("data", 1), "--iterations", 4]
+    run(binary, *train, "-o", "adapted", "--lora-rank", 1)
+    run(binary, *train, "-o", "paused", "--stop-at", 2)
+    generate(binary, "-m", "paused", "--lora", "adapted/adapter.safetensors", *OPTIONS)
+    assert not any("paused" in path.read_text() for path in tmp_path.glob("cache/fewstep/bundles/*/*.sources"))

@@ -3,6 +3,7 @@
 //! ONNX Runtime opens no file outside a graph's own folder, and a graph with its weights inside cannot pass
 //! protobuf's limit of 2 GB. So each weight is handed over from our mapping, as an external initialiser.
 
+use std::collections::HashSet;
 use std::ffi::CString;
 use std::fmt::Debug;
 
@@ -14,6 +15,7 @@ use ort::session::Session;
 use ort::session::builder::SessionBuilder;
 use ort::value::{DynValue, DynValueRef, PrimitiveTensorElementType, Tensor, TensorRef};
 use prost::Message;
+use tract_onnx::pb::TensorProto;
 
 use crate::bundle::{Component, onnx};
 use crate::tensor::{DType, MappedTensor, TensorMap};
@@ -60,9 +62,12 @@ pub fn commit_with_weights(mut builder: SessionBuilder, component: &Component, w
     let stored = model.graph.iter().flat_map(|graph| &graph.initializer);
     // The same tensors under the weights' own names, which the stored graph changes for those that it casts.
     let originals = component.graph()?.graph.unwrap_or_default().initializer;
+    // ONNX Runtime drops a tensor that no node reads, such as a codebook, and then refuses a value for it.
+    let read: HashSet<&str> = model.graph.iter().flat_map(|graph| &graph.node).flat_map(onnx::reads).collect();
+    let is_wanted = |tensor: &TensorProto| onnx::is_external(tensor) && read.contains(tensor.name.as_str());
     let mut names = Vec::new();
     let mut values = Vec::new();
-    for (tensor, original) in stored.zip(&originals).filter(|(tensor, _)| onnx::is_external(tensor)) {
+    for (tensor, original) in stored.zip(&originals).filter(|(tensor, _)| is_wanted(tensor)) {
         let name = &original.name;
         let weight = weights.get(name).with_context(|| format!("the weights lack the tensor `{name}`"))?;
         names.push(CString::new(tensor.name.as_str())?);
