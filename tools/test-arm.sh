@@ -17,9 +17,16 @@ fewer=(--release --locked --target "$zig_target" --no-default-features --feature
 # The loops are found by their symbols, which Zig strips along with debug information.
 fewer+=(--config 'profile.release.package.fewstep.strip="none"')
 "$zigbuild" clippy "${fewer[@]}" -- -D warnings
+# One build serves both boards, because two cargo-zigbuild processes that start at once can fail.
+tests=$("$zigbuild" test "${fewer[@]}" --tests --no-run --message-format json-render-diagnostics | python3 -c '
+import json, sys
+for message in map(json.loads, sys.stdin):
+    if message.get("executable") and message["profile"]["test"]:
+        print(message["executable"])')
 test_as() {
-  XDG_CACHE_HOME=$builds/test-cache CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu $1" \
-    "$zigbuild" test "${fewer[@]}" --tests
+  while read -r test; do
+    XDG_CACHE_HOME=$builds/test-cache qemu-aarch64 -cpu "$1" "$test" </dev/null
+  done <<<"$tests"
 }
 test_as cortex-a72 &
 older=$!
