@@ -34,7 +34,7 @@ struct OpenFiles {
     graph: Option<File>,
     /// A packed bundle runs without it.
     weights: Option<File>,
-    /// Opened with a cached bundle and then kept, so that moving or deleting them ends no run.
+    /// Opened with a cached bundle and then kept, so that a run goes on if they are moved or deleted.
     sources: OnceLock<Vec<OpenSource>>,
     /// The stamps that the weights' files had when they were last found to have the manifest's hash.
     verified: Mutex<Option<Vec<FileStamp>>>,
@@ -63,6 +63,7 @@ impl Component {
         Self { folder: folder.into(), name: name.into(), info: info.clone(), is_cached: false, files: files.into() }
     }
 
+    /// Records that it can be made again, and opens its sources.
     pub(super) fn mark_cached(&mut self) {
         self.is_cached = true;
         // Without its sources it may still run from its packs.

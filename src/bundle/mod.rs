@@ -31,4 +31,6 @@ pub use manifest::{ComponentInfo, Defaults, Latent, Manifest, Text, WrittenCompo
 pub use opened::Bundle;
 pub use ports::{Dim, ElementType, InputPort, Port, Ports, Scope};
 pub use signature::{Batch, Input, Output, Signature, TensorSpec, Values};
+#[cfg(feature = "ort")]
+pub use stored_weights::weight_name;
 pub use writer::BundleWriter;

@@ -94,7 +94,7 @@ impl Bundle {
         self.components().try_for_each(|component| component.weights().map(drop))
     }
 
-    /// What changes when the manifest or any of the bundle's files does.
+    /// A hash that changes when the manifest or any of the bundle's files does.
     pub fn key(&self) -> Result<String> {
         let is_unhashed = |component: &&Component| !self.file_hashes.contains_key(&names::graph_file(&component.name));
         let graphs: Vec<_> =

@@ -22,18 +22,18 @@ impl Session {
     /// [`Self::encode`], going over to `f32` for the rest of the request if the result calls for that.
     fn encode_safely(&mut self, prepared: &Conditioning) -> Result<Conditioning> {
         let conditioning = self.encode(prepared)?;
-        if self.widen_for(&conditioning) { self.encode(prepared) } else { Ok(conditioning) }
+        if self.switch_to_f32_for(&conditioning) { self.encode(prepared) } else { Ok(conditioning) }
     }
 
     /// Goes over to `f32` for the rest of the request if this conditioning calls for that, and says whether it did.
-    pub(super) fn widen_for(&mut self, conditioning: &Conditioning) -> bool {
+    pub(super) fn switch_to_f32_for(&mut self, conditioning: &Conditioning) -> bool {
         let is_half = !self.networks.variant().needs_f32 && self.networks.device().may_use_half();
-        let widens = is_half && self.model.family.needs_f32(conditioning);
-        if widens {
+        let switches = is_half && self.model.family.needs_f32(conditioning);
+        if switches {
             self.progress().note("the text encoder's values are too large for half, so this request runs in f32");
             self.networks.select(Variant { needs_f32: true, ..self.networks.variant().clone() });
         }
-        widens
+        switches
     }
 
     /// `cfg_scale` is the one in use. Both prompts are checked before either is encoded.

@@ -80,7 +80,7 @@ impl Model {
         self.manifest().image_shape(self.loaded.sample_shape)
     }
 
-    /// What changes when any of its files does, or when a release exports them otherwise.
+    /// A hash that changes when any of its files does, or when a release exports them otherwise.
     pub fn key(&self) -> Result<String> {
         self.loaded.files.bundle().key()
     }

@@ -97,9 +97,9 @@ impl Session {
         require!(std::sync::Arc::ptr_eq(&resolved.model, &self.model), "the request was resolved for another model");
         self.networks.select(resolved.variant.clone());
         // The session that resolved it may have had another precision.
-        self.widen_for(&resolved.guidance.conditioning);
+        self.switch_to_f32_for(&resolved.guidance.conditioning);
         if let Some(negative) = &resolved.guidance.negative {
-            self.widen_for(&negative.conditioning);
+            self.switch_to_f32_for(&negative.conditioning);
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Runs a program's steps on packed weights, one image at a time. Once the weights are checked, nothing is allocated,
-//! but by an attention whose scores turn out too sharp for 16 bits.
+//! Runs a program's steps on packed weights, one image at a time. Once the weights are checked, the only step that
+//! allocates is an attention whose scores turn out too large for 16 bits.
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};

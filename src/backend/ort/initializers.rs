@@ -17,7 +17,7 @@ use ort::value::{DynValue, DynValueRef, PrimitiveTensorElementType, Tensor, Tens
 use prost::Message;
 use tract_onnx::pb::TensorProto;
 
-use crate::bundle::{Component, onnx};
+use crate::bundle::{Component, onnx, weight_name};
 use crate::tensor::{DType, MappedTensor, TensorMap};
 
 /// A weight as ONNX Runtime takes it.
@@ -60,15 +60,13 @@ impl<'a> Initializer<'a> {
 pub fn commit_with_weights(mut builder: SessionBuilder, component: &Component, weights: &TensorMap) -> Result<Session> {
     let model = component.stored_graph()?;
     let stored = model.graph.iter().flat_map(|graph| &graph.initializer);
-    // The same tensors under the weights' own names, which the stored graph changes for those that it casts.
-    let originals = component.graph()?.graph.unwrap_or_default().initializer;
     // ONNX Runtime drops a tensor that no node reads, such as a codebook, and then refuses a value for it.
     let read: HashSet<&str> = model.graph.iter().flat_map(|graph| &graph.node).flat_map(onnx::reads).collect();
     let is_wanted = |tensor: &TensorProto| onnx::is_external(tensor) && read.contains(tensor.name.as_str());
     let mut names = Vec::new();
     let mut values = Vec::new();
-    for (tensor, original) in stored.zip(&originals).filter(|(tensor, _)| is_wanted(tensor)) {
-        let name = &original.name;
+    for tensor in stored.filter(|tensor| is_wanted(tensor)) {
+        let name = weight_name(tensor);
         let weight = weights.get(name).with_context(|| format!("the weights lack the tensor `{name}`"))?;
         names.push(CString::new(tensor.name.as_str())?);
         values.push(Initializer::new(weight)?);
