@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use fewstep::{
-    Backend, BetaSchedule, DEFAULT_MODEL, DeviceOptions, InstructionSet, LoadOptions, Model, Precision, Prediction,
-    Progress, ScheduleOptions,
+    Adapter, Backend, BetaSchedule, DEFAULT_MODEL, DeviceOptions, InstructionSet, LoadOptions, Model, Precision,
+    Prediction, Progress, ScheduleOptions,
 };
 
 use crate::flags::one_of;
@@ -22,9 +23,9 @@ pub struct ModelArguments {
     /// Height in pixels [default: the model's own]
     #[arg(short = 'H', long, value_name = "PX")]
     pub height: Option<usize>,
-    /// A LoRA adapter to merge into the model
-    #[arg(long, value_name = "FILE")]
-    pub lora: Option<PathBuf>,
+    /// An adapter, with a strength after a colon if that is not 1; repeat it to stack several
+    #[arg(long, value_name = "FILE[:STRENGTH]", value_parser = PathBufValueParser::new().map(adapter))]
+    pub lora: Vec<Adapter>,
     /// Another autoencoder, such as the fast madebyollin/taesd: a folder or a Hugging Face id
     #[arg(long, value_name = "MODEL")]
     pub vae: Option<PathBuf>,
@@ -32,12 +33,22 @@ pub struct ModelArguments {
     pub device: DeviceArguments,
 }
 
+/// A colon is part of the name if a file has that name, or if no number follows it.
+fn adapter(argument: PathBuf) -> Adapter {
+    let with_strength = || {
+        let (path, strength) = argument.to_str().filter(|_| !argument.exists())?.rsplit_once(':')?;
+        Some(Adapter::new(path).with_strength(strength.parse().ok()?))
+    };
+    with_strength().unwrap_or_else(|| Adapter::new(&argument))
+}
+
 impl ModelArguments {
     pub fn options(&self, schedule: ScheduleOptions, progress: &Progress) -> LoadOptions {
         LoadOptions {
             width: self.width,
             height: self.height,
-            lora: self.lora.clone(),
+            lora: None,
+            adapters: self.lora.clone(),
             vae: self.vae.clone(),
             device: self.device.options(),
             schedule,

@@ -105,7 +105,9 @@ impl GenerateArguments {
         let manifest = Some(model.manifest());
         command.add_path("model", Some(&self.model.model), manifest)?;
         command.add_path("vae", self.model.vae.as_deref(), manifest)?;
-        command.add_path("lora", self.model.lora.as_deref(), manifest)?;
+        for adapter in &self.model.lora {
+            command.add_path("lora", Some(&adapter.path), manifest)?;
+        }
         command.add_path("init-image", self.init_image.as_deref(), None)?;
         command.add_path("mask", self.mask.as_deref(), None)?;
         command.add_path("scheduler-config", self.schedule.scheduler_config.as_deref(), None)?;

@@ -32,8 +32,8 @@ pub fn requested_schedule(config: ScheduleConfig) -> Result<Schedule> {
 
 /// What the options change in a model's files.
 pub fn changes(options: &LoadOptions) -> Vec<Change> {
-    let adapter =
-        options.lora.as_ref().map(|path| Change::Adapters { adapters: vec![Adapter::new(path)], field: Field::Lora });
+    let adapters: Vec<Adapter> = options.lora.iter().map(Adapter::new).chain(options.adapters.clone()).collect();
+    let adapter = (!adapters.is_empty()).then_some(Change::Adapters { adapters, field: Field::Lora });
     adapter.into_iter().chain(options.vae.clone().map(Change::Autoencoder)).collect()
 }
 

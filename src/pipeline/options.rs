@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::schedule_options::ScheduleOptions;
 use crate::backend::DeviceOptions;
+use crate::export::Adapter;
 use crate::progress::Progress;
 
 /// How to load a model. Start from `LoadOptions::default()`, since fields may be added.
@@ -13,8 +14,10 @@ pub struct LoadOptions {
     pub width: Option<usize>,
     /// The height for a request that names none, if not the model's own.
     pub height: Option<usize>,
-    /// A LoRA adapter to merge into it, for all requests.
+    /// An adapter for all requests, at a strength of 1. It comes before `adapters`.
     pub lora: Option<PathBuf>,
+    /// Adapters for all requests, each at its own strength.
+    pub adapters: Vec<Adapter>,
     /// An autoencoder to use in place of its own: a diffusers folder or a hub id.
     pub vae: Option<PathBuf>,
     /// Where and how it runs.
