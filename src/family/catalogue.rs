@@ -14,7 +14,7 @@ const CATALOGUE: &str = include_str!("../../models/catalogue.json");
 pub fn apply(manifest: &mut Manifest, location: &Location) -> Result<()> {
     let known: BTreeMap<String, Defaults> = serde_json::from_str(CATALOGUE)?;
     let path = match location {
-        Location::Hub(id) => id.into(),
+        Location::Hub(hub) => hub.repository.as_str().into(),
         Location::File(path) | Location::Folder(path) => path.canonicalize()?,
     };
     // The hub's cache has a model in `models--owner--name/snapshots/commit`.

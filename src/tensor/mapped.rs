@@ -27,14 +27,27 @@ pub struct Summary {
 impl MappedTensor {
     /// The tensor at `offset` in `file`, unless it runs past the end.
     pub fn new(file: &Arc<MappedFile>, offset: usize, dtype: DType, shape: Vec<usize>) -> Option<Self> {
-        let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size))?;
-        // This also keeps its length in bytes from overflowing.
-        if len > isize::MAX as usize / 8 {
-            return None;
-        }
+        let len = count_values(&shape)?;
         let bytes = offset..offset.checked_add(dtype.byte_len(len))?;
         file.get(bytes.clone())?;
         Some(Self { file: Arc::clone(file), bytes, dtype, shape, summary: OnceLock::new() })
+    }
+
+    /// A part of it along the first axis, unless that is out of range.
+    pub fn rows(&self, range: Range<usize>) -> Option<Self> {
+        let rows = *self.shape.first()?;
+        if range.start > range.end || range.end > rows {
+            return None;
+        }
+        let skipped = range.start * (self.len() / rows.max(1));
+        let mut shape = self.shape.clone();
+        shape[0] = range.len();
+        Self::new(&self.file, self.offset() + self.dtype.byte_len(skipped), self.dtype, shape)
+    }
+
+    /// The same values in the same order, unless `shape` holds another number of them.
+    pub fn reshaped(&self, shape: Vec<usize>) -> Option<Self> {
+        (count_values(&shape)? == self.len()).then(|| Self { shape, ..self.clone() })
     }
 
     pub fn file(&self) -> &Arc<MappedFile> {
@@ -112,6 +125,12 @@ impl MappedTensor {
             Summary { hash: hasher.finalize(), is_finite }
         })
     }
+}
+
+/// The product of a shape, unless the length in bytes could overflow.
+fn count_values(shape: &[usize]) -> Option<usize> {
+    let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size))?;
+    (len <= isize::MAX as usize / 8).then_some(len)
 }
 
 /// Unlike `Iterator::all`, it has no early exit, so the compiler vectorises it.

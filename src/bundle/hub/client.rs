@@ -4,6 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -14,7 +15,9 @@ use super::environment;
 use super::failure::Failure;
 use crate::bundle::cache;
 
-pub const MAIN_BRANCH: &str = "main";
+/// What is escaped in one part of an address's path.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED.remove(b'/');
 const MOST_REDIRECTS: usize = 10;
 /// The waits before the second and the third try of a request whose failure is transient.
 pub const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
@@ -101,6 +104,8 @@ impl Client {
 
     /// `None` if the repository has no such file at that revision.
     pub fn describe(&self, revision: &str, file: &str) -> Result<Option<RemoteFile>, Failure> {
+        let revision = utf8_percent_encode(revision, ESCAPED);
+        let file = utf8_percent_encode(file, ESCAPED_IN_PATH);
         let url = format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.id);
         for delay in RETRY_DELAYS {
             match self.head(&url) {
@@ -120,7 +125,8 @@ impl Client {
             let response = self.send(&location, self.agent.head(&location).config().max_redirects(0).build())?;
             let status = response.status();
             match (status.as_u16(), header(&response, "x-error-code")) {
-                (401 | 403, _) | (404, Some("RepoNotFound" | "RevisionNotFound")) => return Err(Failure::NoSuchModel),
+                (401 | 403, _) | (404, Some("RepoNotFound")) => return Err(Failure::NoSuchModel),
+                (404, Some("RevisionNotFound")) => return Err(Failure::NoSuchRevision),
                 (404, _) => return Ok(None),
                 (code @ 400.., _) => return Err(Failure::Status(code)),
                 _ => {}

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::client::{Client, MAIN_BRANCH};
+use super::client::Client;
 use super::store::Store;
 use super::{integrity, transfer};
 use crate::progress::Progress;
@@ -15,7 +15,7 @@ pub struct Download {
     pub client: Client,
     pub progress: Progress,
     pub file: String,
-    /// The commit to take the file from, if not the branch's newest.
+    /// The commit to take the file from, if not the revision's newest.
     pub commit: Option<String>,
 }
 
@@ -27,7 +27,7 @@ pub struct Fetched {
 impl Download {
     /// `None` if the repository has no such file.
     pub fn run(self) -> Result<Option<Fetched>> {
-        let mut remote = self.client.describe(MAIN_BRANCH, &self.file)?;
+        let mut remote = self.client.describe(self.store.revision(), &self.file)?;
         if let Some(commit) = &self.commit
             && remote.as_ref().is_some_and(|remote| remote.commit != *commit)
         {

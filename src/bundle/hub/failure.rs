@@ -24,6 +24,7 @@ impl std::error::Error for Unreachable {}
 pub enum Failure {
     /// The hub gives one answer for a model that does not exist and for one that the user may not see.
     NoSuchModel,
+    NoSuchRevision,
     Status(u16),
     /// The reply lacks the hub's headers, as a captive portal's does.
     NotAHub,
@@ -41,12 +42,17 @@ impl Failure {
     }
 
     /// What to tell the user who wanted this file of the repository `id`.
-    pub fn explain(&self, id: &str, file: &str) -> Message {
+    pub fn explain(&self, id: &str, revision: &str, file: &str) -> Message {
         let remedy = match self {
             Self::NoSuchModel => {
                 return message!(
                     "{id} is not a file or folder here, and the hub has no such model or denies access to it; ",
                     "check the name, or set HF_TOKEN"
+                );
+            }
+            Self::NoSuchRevision => {
+                return message!(
+                    "{id} has no branch, tag or commit `{revision}`; check it on the hub, and write a slash in a branch's name as %2F"
                 );
             }
             Self::Status(401 | 403) => "accept the model's terms on the hub and set HF_TOKEN, or try again".into(),
@@ -64,6 +70,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoSuchModel => write!(formatter, "there is no such model"),
+            Self::NoSuchRevision => write!(formatter, "there is no such revision"),
             Self::Status(code) => {
                 let reason = StatusCode::from_u16(*code).ok().and_then(|status| status.canonical_reason());
                 write!(formatter, "the hub answered {code} {}", reason.unwrap_or("with an error"))

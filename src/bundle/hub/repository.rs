@@ -1,4 +1,4 @@
-//! A model's repository, as the rest of the crate sees it.
+//! A model's repository at one revision, as the rest of the crate sees it.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -27,10 +27,10 @@ pub struct Repository {
 }
 
 impl Repository {
-    pub fn new(id: &str, progress: &Progress) -> Result<Self> {
+    pub fn new(id: &str, revision: &str, progress: &Progress) -> Result<Self> {
         Ok(Self {
             id: id.into(),
-            store: Store::new(id)?,
+            store: Store::new(id, revision)?,
             client: Client::new(id),
             progress: progress.clone(),
             commit: RefCell::default(),
@@ -86,7 +86,7 @@ impl Repository {
     /// Turns a request's failure into an [`Unreachable`] with a remedy. Other errors stay as they are.
     fn explain(&self, file: &str, error: anyhow::Error) -> anyhow::Error {
         match error.downcast_ref::<Failure>() {
-            Some(failure) => Unreachable(failure.explain(&self.id, file)).into(),
+            Some(failure) => Unreachable(failure.explain(&self.id, self.store.revision(), file)).into(),
             None => error,
         }
     }

@@ -1,7 +1,8 @@
 //! One repository's place in the hub's cache, laid out as `huggingface_hub` does it.
 //!
 //! `blobs/` holds each file under its hash, `snapshots/COMMIT/` links to those under the files' names, and
-//! `refs/main` names the commit. `.no_exist/COMMIT/` has an empty file for each that the repository lacks.
+//! `refs/REVISION` names the commit of a branch or a tag. `.no_exist/COMMIT/` has an empty file for each that the
+//! repository lacks.
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::cancellation::POLL_INTERVAL;
-use super::client::MAIN_BRANCH;
 use super::environment::cache_folder;
 use crate::files;
 use crate::progress::Progress;
@@ -22,22 +22,31 @@ pub fn cannot_write(path: &Path) -> String {
 pub struct Store {
     folder: PathBuf,
     locks: PathBuf,
+    /// A branch, a tag, another ref or a commit.
+    revision: String,
 }
 
 impl Store {
-    pub fn new(id: &str) -> Result<Self> {
+    pub fn new(id: &str, revision: &str) -> Result<Self> {
         let cache = cache_folder()?;
         let name = format!("models--{}", id.replace('/', "--"));
-        Ok(Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) })
+        Ok(Self { folder: cache.join(&name), locks: cache.join(".locks").join(name), revision: revision.into() })
     }
 
-    fn branch_file(&self) -> PathBuf {
-        self.folder.join("refs").join(MAIN_BRANCH)
+    pub fn revision(&self) -> &str {
+        &self.revision
     }
 
-    /// The commit that the branch was at when it was last downloaded from.
+    fn ref_file(&self) -> PathBuf {
+        self.folder.join("refs").join(&self.revision)
+    }
+
+    /// The commit that the revision was at when it was last downloaded from.
     pub fn commit(&self) -> Option<String> {
-        Some(std::fs::read_to_string(self.branch_file()).ok()?.trim().to_owned())
+        if is_whole_commit_hash(&self.revision) {
+            return Some(self.revision.clone());
+        }
+        Some(std::fs::read_to_string(self.ref_file()).ok()?.trim().to_owned())
     }
 
     fn snapshot(&self, commit: &str, file: &str) -> PathBuf {
@@ -81,19 +90,24 @@ impl Store {
         }
     }
 
-    /// Gives a blob its name in a commit, which becomes the branch's. The blob's lock must be held.
+    /// Gives a blob its name in a commit, which becomes the revision's. The blob's lock must be held.
     pub fn link(&self, commit: &str, file: &str, blob: &Path) -> Result<PathBuf> {
         let path = self.snapshot(commit, file);
         if path.canonicalize().ok() != blob.canonicalize().ok() {
             replace_with_link(&path, file, blob).with_context(|| cannot_write(&path))?;
         }
         if self.commit().as_deref() != Some(commit) {
-            let branch_file = self.branch_file();
-            std::fs::create_dir_all(files::parent(&branch_file)).with_context(|| cannot_write(&branch_file))?;
-            files::write_bytes(&branch_file, commit)?;
+            let ref_file = self.ref_file();
+            std::fs::create_dir_all(files::parent(&ref_file)).with_context(|| cannot_write(&ref_file))?;
+            files::write_bytes(&ref_file, commit)?;
         }
         Ok(path)
     }
+}
+
+/// Such a revision needs no file in `refs/`. A shortened hash gets one, as a tag does.
+fn is_whole_commit_hash(revision: &str) -> bool {
+    [40, 64].contains(&revision.len()) && revision.chars().all(|letter| matches!(letter, '0'..='9' | 'a'..='f'))
 }
 
 /// The link is relative, so that the cache can be moved. A disk without symbolic links gets a copy.
