@@ -18,6 +18,7 @@ pub const DENOISER: &str = "denoiser";
 pub const ENCODER: &str = "encoder";
 pub const DECODER: &str = "decoder";
 pub const TEXT_ENCODER: &str = "text";
+pub const SECOND_TEXT_ENCODER: &str = "text_2";
 
 // Ports.
 pub const SAMPLE: &str = "sample";

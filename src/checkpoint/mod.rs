@@ -12,6 +12,7 @@ mod from_hub;
 mod from_hub;
 mod hub_name;
 mod key_names;
+pub mod ldm_names;
 mod location;
 mod lookup;
 mod pipeline_index;
