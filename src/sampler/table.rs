@@ -47,6 +47,8 @@ samplers! {
     Euler = "euler" => Some(&methods::euler::PLAIN),
     /// Ancestral Euler steps; eta from 0 to 1 scales their noise.
     EulerA = "euler-a" => Some(&methods::euler::ANCESTRAL),
+    /// Heun's second-order steps in sigma, which take two evaluations each.
+    Heun = "heun" => Some(&methods::heun::METHOD),
     /// Euler–Maruyama steps in time on the reverse SDE, with eta as its noise level.
     Sde = "sde" => Some(&methods::sde::METHOD),
     /// For a latent consistency model, or its adapter.
@@ -59,6 +61,8 @@ samplers! {
     DpmSolver3 = "dpm-solver-3" => Some(&methods::dpm_solver::ORDER_3),
     /// Multistep DPM-Solver++ of order 2.
     DpmMultistep2 = "dpm++2m" => Some(&methods::dpm_multistep::ORDER_2),
+    /// Multistep DPM-Solver++ of order 2 on the reverse SDE, which adds noise at each step.
+    DpmMultistep2Sde = "dpm++2m-sde" => Some(&methods::dpm_multistep::SDE),
     /// Multistep DPM-Solver++ of order 3.
     DpmMultistep3 = "dpm++3m" => Some(&methods::dpm_multistep::ORDER_3),
     /// UniPC of order 2.

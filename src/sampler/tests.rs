@@ -20,9 +20,9 @@ use crate::process::{BetaSchedule, Blur, Prediction, Schedule, ScheduleConfig, S
 const START: [f32; 5] = [-2.0, -0.7, 0.1, 0.9, 1.8];
 const SHAPE: [usize; 3] = [1, 1, START.len()];
 /// The samplers that add noise whatever their settings, and so solve no ODE.
-const ALWAYS_STOCHASTIC: [Sampler; 2] = [Sampler::Ddpm, Sampler::Lcm];
-/// The samplers that evaluate several times in a step, so that they repeat a level and cannot make every count.
-const RUNGE_KUTTA: [Sampler; 1] = [Sampler::DeisRhoRk];
+const ALWAYS_STOCHASTIC: [Sampler; 3] = [Sampler::Ddpm, Sampler::Lcm, Sampler::DpmMultistep2Sde];
+/// The samplers that evaluate several times in a step, so that they repeat a level and may not make every count.
+const RUNGE_KUTTA: [Sampler; 2] = [Sampler::DeisRhoRk, Sampler::Heun];
 
 fn schedule(change: impl FnOnce(&mut ScheduleConfig)) -> Schedule {
     let mut config = ScheduleConfig { clip_sample: false, ..Default::default() };
@@ -91,6 +91,7 @@ fn each_solver_converges_at_its_order_on_every_curve() {
         (Sampler::Sde, None, 200, 1.0),
         (Sampler::Euler, None, 60, 1.0),
         (Sampler::Ddim, None, 60, 1.0),
+        (Sampler::Heun, None, 120, 2.0),
         (Sampler::DpmSolver2, None, 60, 2.0),
         (Sampler::DpmSolver3, None, 30, 3.0),
         (Sampler::DpmMultistep2, None, 100, 2.0),
@@ -246,6 +247,7 @@ fn stochastic_samplers_give_the_data_s_mean_and_deviation_on_every_curve() {
         (Sampler::Ddpm, None),
         (Sampler::Ddim, Some(0.6)),
         (Sampler::EulerA, Some(0.7)),
+        (Sampler::DpmMultistep2Sde, None),
         (Sampler::Sde, Some(0.5)),
         (Sampler::Sde, Some(1.5)),
     ];
@@ -275,6 +277,7 @@ fn added_noise_restores_each_level_s_sigma_on_every_curve() {
         (Sampler::Ddpm, None),
         (Sampler::Ddim, Some(0.5)),
         (Sampler::EulerA, None),
+        (Sampler::DpmMultistep2Sde, None),
         (Sampler::Lcm, None),
         (Sampler::Tcd, Some(0.3)),
     ];
@@ -345,7 +348,7 @@ fn a_start_from_an_image_follows_the_flow_from_there_and_keeps_masked_pixels() {
         let mut executor = Executor::new(&plan, Some(&init_latent), START.len(), 1);
         let image = executor.run(&mut Gaussian(&schedule), &mut [Generator::new(0)], |_| Ok(())).unwrap();
         assert!(first.index == 299.0 && [image[1], image[4]] == [START[1], START[4]], "{sampler}");
-        if [Sampler::Ddpm, Sampler::Sde, Sampler::EulerA, Sampler::Lcm].contains(&sampler) {
+        if ALWAYS_STOCHASTIC.contains(&sampler) || [Sampler::Sde, Sampler::EulerA].contains(&sampler) {
             continue;
         }
         for pixel in [0, 2, 3] {

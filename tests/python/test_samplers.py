@@ -69,8 +69,10 @@ def euler_score(binary, scheduler, steps, options):
     for time in scheduler.timesteps:
         with torch.no_grad():
             prediction = model(scheduler.scale_model_input(image, time), time).sample
-        image = scheduler.step(prediction, time, image, generator=generator).prev_sample
-    ours = generate(binary, "-m", "model", "--precision", "f32", "--seed", 5, "--steps", steps, *options)
+        extra = {} if isinstance(scheduler, diffusers.HeunDiscreteScheduler) else {"generator": generator}
+        image = scheduler.step(prediction, time, image, **extra).prev_sample
+    evaluations = len(scheduler.timesteps)
+    ours = generate(binary, "-m", "model", "--precision", "f32", "--seed", 5, "--steps", evaluations, *options)
     return decibels(ours, image.numpy())
 
 
@@ -82,6 +84,22 @@ def test_euler_and_its_ancestral_form(binary, spacing, prediction):
     for sampler in ["euler"] if spacing == "karras" else kinds:
         scheduler = kinds[sampler](prediction_type=prediction, steps_offset=1, **grid)
         assert euler_score(binary, scheduler, 7, ["--sampler", sampler, "--spacing", spacing]) >= 80
+
+
+@pytest.mark.parametrize(("steps", "prediction"), [(4, "epsilon"), (9, "v_prediction")])
+@pytest.mark.parametrize("spacing", ["trailing", "leading", "linspace", "karras"])
+def test_heun(binary, spacing, steps, prediction):
+    grid = {"use_karras_sigmas": True} if spacing == "karras" else {"timestep_spacing": spacing}
+    scheduler = diffusers.HeunDiscreteScheduler(prediction_type=prediction, steps_offset=1, **grid)
+    assert euler_score(binary, scheduler, steps, ["--sampler", "heun", "--spacing", spacing]) >= 80
+
+
+@pytest.mark.parametrize(("steps", "prediction"), [(6, "epsilon"), (16, "v_prediction")])
+@pytest.mark.parametrize("spacing", ["trailing", "leading", "linspace", "karras"])
+def test_the_stochastic_multistep_solver(binary, spacing, steps, prediction):
+    grid = {"use_karras_sigmas": True} if spacing == "karras" else {"timestep_spacing": spacing}
+    scheduler = DPMSolverMultistepScheduler(algorithm_type="sde-dpmsolver++", prediction_type=prediction, **grid)
+    assert score(binary, scheduler, steps, ["--sampler", "dpm++2m-sde", "--spacing", spacing], stochastic=True) >= 80
 
 
 @pytest.mark.parametrize("steps", [1, 3, 7, 50])

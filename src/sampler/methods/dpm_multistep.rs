@@ -1,12 +1,13 @@
-//! The multistep DPM-Solver++ of orders 2 and 3 (Lu et al. 2022), as diffusers runs it.
+//! The multistep DPM-Solver++ of orders 2 and 3 (Lu et al. 2022) and its stochastic form, as diffusers runs them.
 
 use crate::process::{Level, Rounding, Spacing};
 use crate::sampler::method::{Method, Trajectory};
 use crate::sampler::step::{Step, constant_clean_step, each_step};
-use crate::sampler::sum::Term::{Clean, State};
+use crate::sampler::sum::Term::{Clean, Fresh, State};
 
 pub const ORDER_2: Method = Method::new(Spacing::Trailing, Rounding::Multistep, |trajectory| steps(trajectory, 2));
 pub const ORDER_3: Method = Method::new(Spacing::Trailing, Rounding::Multistep, |trajectory| steps(trajectory, 3));
+pub const SDE: Method = Method::new(Spacing::Trailing, Rounding::Multistep, sde_steps);
 
 /// A run with fewer evaluations is unstable unless its order falls towards the end.
 const SHORT_RUN: usize = 15;
@@ -36,5 +37,24 @@ fn steps(trajectory: &Trajectory, highest_order: usize) -> Vec<Step> {
                 first_order + t.alpha * (phi / h + 1.0) * d1 - t.alpha * ((phi + h) / (h * h) - 0.5) * d2
             }
         }
+    })
+}
+
+/// SDE-DPM-Solver++(2M). Each step replaces a share of the old noise with fresh noise.
+fn sde_steps(trajectory: &Trajectory) -> Vec<Step> {
+    let levels = trajectory.levels;
+    each_step(levels, |n, s, t| {
+        let h = t.lambda() - s.lambda();
+        let fresh_share = -(-2.0 * h).exp_m1();
+        let clean = match order_of_step(trajectory, 2, n) {
+            1 => Clean(n).into(),
+            _ => {
+                let ratio = (s.lambda() - levels[n - 1].lambda()) / h;
+                0.5 / ratio * (Clean(n) - Clean(n - 1)) + Clean(n)
+            }
+        };
+        t.sigma / s.sigma * (-h).exp() * State(n)
+            + t.alpha * fresh_share * clean
+            + t.sigma * fresh_share.sqrt() * Fresh(n)
     })
 }

@@ -8,6 +8,7 @@ pub mod deis;
 pub mod dpm_multistep;
 pub mod dpm_solver;
 pub mod euler;
+pub mod heun;
 pub mod ipndm;
 pub mod lcm;
 pub mod sde;
