@@ -21,7 +21,7 @@
 //! | `cli` | The `fewstep` binary |
 //! | `download` | Models from the Hugging Face hub; without it there is no network code |
 //! | `ort` | The back ends on ONNX Runtime |
-//! | `photo` | Reading pictures |
+//! | `photo` | Reading pictures, palettes, and writing other formats than PNG |
 //! | `text` | Models that take a prompt |
 //! | `train` | `finetune` |
 //! | `tune` | `Tuner` |

@@ -10,12 +10,12 @@ use super::names::{self, DECODER, DENOISER, IMAGE, PREDICTION, SAMPLE};
 use super::ports::{self, Ports, Sizes};
 use super::signature::Signature;
 use crate::error::{Message, message};
+use crate::picture::LONGEST_SIDE;
 use crate::process::{Schedule, ScheduleConfig};
 use crate::progress::Progress;
 use crate::sampler::{Sampler, Variance};
 
 pub const FORMAT_VERSION: u64 = 3;
-const LONGEST_SIDE: usize = 4096;
 const MOST_CHANNELS: usize = 1024;
 const WIDEST_TEXT: usize = 1 << 14;
 

@@ -4,6 +4,9 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use fewstep::{Field, InvalidRequest};
 use strum::{EnumMessage, VariantArray};
 
+/// What stands for standard input or output where an option takes a file.
+pub const STANDARD_STREAM: &str = "-";
+
 /// The flag for a field that a message names.
 pub fn spell(field: Field) -> String {
     match field {

@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use fewstep::{Model, Precision, Request, ResolvedRequest, Sampler, Spacing, Variance};
 
 use crate::arguments::{ModelArguments, ScheduleArguments};
 use crate::flags::one_of;
 use crate::provenance::{self, Command};
+use crate::values::{PaletteColours, Seed};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -15,18 +17,20 @@ use crate::provenance::{self, Command};
   fewstep generate -b 8 -s 1 -o img_%03d.png    eight files, from seeds 1 to 8
   fewstep generate -m stabilityai/sd-turbo -p \"a lighthouse at dusk\"
   fewstep generate -i cat.png --mask ears.png -o new-ears.png
+  fewstep generate -m stabilityai/sd-turbo --prompts prompts.txt -s -1 -o out/%03d.jpg
+  fewstep generate --palette inks.png --dither -o frame.bmp
   fewstep generate --sampler ddim --spacing leading --steps 50 -o same-as-diffusers.npy")]
 pub struct GenerateArguments {
-    /// name.png (several images make a grid), a pattern such as img_%03d.png, or name.npy
-    /// [default: a new fewstep-NNNN.png]
+    /// name.png, .jpg, .webp or .bmp (several images make a grid), a pattern such as img_%03d.png, name.npy, or - for
+    /// a PNG on standard output [default: a new fewstep-NNNN.png]
     #[arg(short, long, value_name = "OUT")]
     pub output: Option<PathBuf>,
     /// How many images [default: 1, or 16 from a small model when no output is named]
     #[arg(short, long, value_name = "COUNT")]
     pub batch_count: Option<usize>,
-    /// The first image's seed; each further image adds one
-    #[arg(short, long, default_value_t = Request::default().seed)]
-    pub seed: u64,
+    /// The first image's seed, or -1 for a random one; each further image adds one
+    #[arg(short, long, default_value_t = Seed::Fixed(Request::default().seed), allow_negative_numbers = true)]
+    pub seed: Seed,
     /// Network evaluations for each image [default: your tuned solver's, the model's own, 10 with a shipped solver, or 20]
     #[arg(long, value_name = "N")]
     pub steps: Option<usize>,
@@ -48,22 +52,31 @@ pub struct GenerateArguments {
     /// What to show, for a model that takes a prompt
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
+    /// A file with one prompt on each line, or - to answer each line of standard input as it arrives
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "animation"])]
+    pub prompts: Option<PathBuf>,
     /// What to steer away from
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     pub negative_prompt: Option<String>,
     /// How closely to follow the prompt; up to 1 there is no guidance, at half the cost [default: the model's own]
     #[arg(long, value_name = "F", allow_negative_numbers = true)]
     pub cfg_scale: Option<f64>,
-    /// A picture to start from; it is scaled and cropped to the model's size
+    /// A picture to start from; a latent model keeps its aspect ratio, and any other crops it to its own size
     #[arg(short, long, value_name = "IMAGE")]
     pub init_image: Option<PathBuf>,
     /// How much of that picture to change, up to 1 [default: 0.75, or 1 with a mask]
     #[arg(long, value_name = "F", requires = "init_image", allow_negative_numbers = true)]
     pub strength: Option<f64>,
-    /// A picture of the same size that is white where to repaint, and black where to keep
+    /// The part of that picture to repaint: white on black, painted on a clear layer, or erased from a copy
     #[arg(long, value_name = "IMAGE", requires = "init_image")]
     pub mask: Option<PathBuf>,
-    /// Show each pixel of a PNG as a square of this side [default: 1, or more for the grid of 16]
+    /// Reduce the picture to this many colours, from 2 to 256, or to the colours of a picture
+    #[arg(long, value_name = "COUNT|IMAGE", value_parser = PathBufValueParser::new().map(PaletteColours::parse))]
+    pub palette: Option<PaletteColours>,
+    /// Mix the palette's colours to stand for those between them
+    #[arg(long)]
+    pub dither: bool,
+    /// Show each pixel of a picture as a square of this side [default: 1, or more for the grid of 16]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=192))]
     pub enlarge: Option<u8>,
     /// Also save the denoising as an animation: name.gif
@@ -77,10 +90,10 @@ pub struct GenerateArguments {
 
 impl GenerateArguments {
     /// Without the picture to start from, which is fitted to the model once that is loaded.
-    pub fn request(&self) -> Request {
-        Request {
+    pub fn request(&self) -> Result<Request> {
+        Ok(Request {
             count: self.batch_count.unwrap_or(1),
-            seed: self.seed,
+            seed: self.seed.choose()?,
             steps: self.steps,
             sampler: self.sampler,
             spacing: self.spacing,
@@ -91,11 +104,17 @@ impl GenerateArguments {
             negative_prompt: self.negative_prompt.clone(),
             cfg_scale: self.cfg_scale,
             ..Default::default()
-        }
+        })
     }
 
     /// The options, with every choice made, that do not differ from one file to the next.
-    pub fn command(&self, model: &Model, resolved: &ResolvedRequest, precision: Precision) -> Result<Command> {
+    pub fn command(
+        &self,
+        model: &Model,
+        request: &Request,
+        resolved: &ResolvedRequest,
+        precision: Precision,
+    ) -> Result<Command> {
         let mut command = Command {
             options: Vec::new(),
             version: Some(provenance::VERSION.into()),
@@ -111,10 +130,16 @@ impl GenerateArguments {
         command.add_path("init-image", self.init_image.as_deref(), None)?;
         command.add_path("mask", self.mask.as_deref(), None)?;
         command.add_path("scheduler-config", self.schedule.scheduler_config.as_deref(), None)?;
+        match &self.palette {
+            Some(PaletteColours::Count(count)) => command.add("palette", Some(count)),
+            Some(PaletteColours::Picture(path)) => command.add_path("palette", Some(path), None)?,
+            None => {}
+        }
+        command.add_flag("dither", self.dither);
 
         let sampler = resolved.sampler();
         let [_, height, width] = resolved.shape();
-        command.add("prompt", self.prompt.as_ref());
+        command.add("prompt", request.prompt.as_ref());
         command.add("negative-prompt", self.negative_prompt.as_ref());
         command.add("cfg-scale", resolved.cfg_scale());
         command.add("sampler", Some(sampler.sampler));

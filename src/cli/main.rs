@@ -10,16 +10,20 @@ mod finetune;
 mod flags;
 mod generate;
 mod generate_arguments;
+mod generator;
 mod info;
+mod input_pictures;
+mod layout;
 mod output;
 mod parameters;
+mod prompts;
 mod provenance;
 mod remake;
 mod sheet;
 mod terminal;
 mod tune;
+mod values;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -96,8 +100,7 @@ fn main() -> ExitCode {
     // Dropping it clears the bar, which would otherwise cut into the message.
     drop(progress);
     let Err(error) = result else { return ExitCode::SUCCESS };
-    // There is nowhere left to report a failure to write this.
-    let _ = writeln!(std::io::stderr(), "error: {}", terminal::plain(&fewstep::describe(&error, flags::spell)));
+    terminal::report(&error);
     ExitCode::from(if error.is::<InvalidRequest>() {
         2
     } else if error.is::<Interrupted>() {

@@ -3,16 +3,15 @@
 //! A picture that is shared must not give away paths. It names each file that went into it, with a
 //! key that follows from the file's contents, under which this machine's cache notes where that was.
 
-use std::io::BufReader;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::parameters::Parameters;
+use fewstep::picture::{self, Metadata};
 use fewstep::{Manifest, cache, files};
 
-const KEYWORD: &str = "fewstep";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The options whose files make up the model. Their keys follow from its manifest.
 pub const MODEL_OPTIONS: [&str; 3] = ["model", "vae", "lora"];
@@ -24,11 +23,11 @@ pub struct Provenance {
 }
 
 impl Provenance {
-    /// The text chunks of a picture of `count` images from `seed` on.
-    pub fn texts(&self, seed: u64, count: usize) -> Result<[(&str, String); 2]> {
+    /// For a picture of `count` images from `seed` on.
+    pub fn metadata(&self, seed: u64, count: usize) -> Result<Metadata> {
         let mut command = self.command.clone();
         command.add("seed", Some(seed));
-        Ok([("parameters", self.parameters.text(seed, count)), (KEYWORD, serde_json::to_string(&command)?)])
+        Ok(Metadata { parameters: self.parameters.text(seed, count), command: serde_json::to_string(&command)? })
     }
 }
 
@@ -47,12 +46,23 @@ pub struct Command {
     pub solver_key: Option<String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Argument {
     pub option: String,
     pub value: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// Whether the option takes no value.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_flag: bool,
+}
+
+impl Argument {
+    /// As one word of a command.
+    pub fn word(&self) -> String {
+        let Self { option, value, .. } = self;
+        if self.is_flag { format!("--{option}") } else { format!("--{option}={value}") }
+    }
 }
 
 /// The key of the file or folder at `path`. `manifest` stands for the contents of one of the [`MODEL_OPTIONS`].
@@ -67,7 +77,12 @@ pub fn key(option: &str, path: &Path, manifest: Option<&Manifest>) -> Result<Str
 
 impl Command {
     pub fn add(&mut self, option: &str, value: Option<impl ToString>) {
-        self.options.extend(value.map(|value| Argument { option: option.into(), value: value.to_string(), key: None }));
+        let argument = |value| Argument { option: option.into(), value, ..Argument::default() };
+        self.options.extend(value.map(|value| argument(value.to_string())));
+    }
+
+    pub fn add_flag(&mut self, option: &str, is_given: bool) {
+        self.options.extend(is_given.then(|| Argument { option: option.into(), is_flag: true, ..Argument::default() }));
     }
 
     /// A name that is no path here is a hub id.
@@ -84,19 +99,13 @@ impl Command {
         let key = key(option, path, manifest)?;
         cache::remember_path(&key, &whole);
         let value = whole.file_name().unwrap_or_default().to_string_lossy().into();
-        self.options.push(Argument { option: option.into(), value, key: Some(key) });
+        self.options.push(Argument { option: option.into(), value, key: Some(key), is_flag: false });
         Ok(())
     }
 
-    /// The command in a PNG, as this release spells it.
+    /// The command in a picture, as this release spells it.
     pub fn read(picture: &Path) -> Result<Self> {
-        let reader = png::Decoder::new(BufReader::new(std::fs::File::open(picture)?)).read_info()?;
-        let info = reader.info();
-        let latin = info.uncompressed_latin1_text.iter().find(|chunk| chunk.keyword == KEYWORD);
-        let unicode = || Some(info.utf8_text.iter().find(|chunk| chunk.keyword == KEYWORD)?.get_text());
-        let text = latin.map(|chunk| Ok(chunk.text.clone())).or_else(unicode);
-        let text = text.context("it has none, so another program or an earlier fewstep saved it")??;
-        let mut command: Self = serde_json::from_str(&text)?;
+        let mut command: Self = serde_json::from_str(&picture::read_command(picture)?)?;
         if command.version.is_none() {
             command.migrate_from_0_3();
         }

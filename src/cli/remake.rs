@@ -22,13 +22,13 @@ struct Generate {
 pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
     let failure = || {
         format!(
-            "cannot read a command from {}; name a PNG that `fewstep generate` wrote, or a model with --model",
+            "cannot read a command from {}; name a PNG, JPEG or WebP that `fewstep generate` wrote, or a model with --model",
             picture.display()
         )
     };
     let mut stored = Command::read(picture).with_context(failure)?;
     let mut is_model_found = true;
-    for Argument { option, value, key } in &mut stored.options {
+    for Argument { option, value, key, .. } in &mut stored.options {
         let Some(key) = key else { continue };
         let is_model = MODEL_OPTIONS.contains(&option.as_str());
         let Some(path) = cache::recall_path(key) else {
@@ -41,7 +41,7 @@ pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
         }
         *value = path;
     }
-    let options = stored.options.iter().map(|Argument { option, value, .. }| format!("--{option}={value}"));
+    let options = stored.options.iter().map(Argument::word);
     let words: Vec<String> = ["fewstep".to_owned(), "generate".into()].into_iter().chain(options).collect();
     let arguments = parse(&stored, &words).with_context(failure)?;
     if stored.version.is_none() {
@@ -78,10 +78,10 @@ fn changed(subject: &str) -> String {
 }
 
 fn parse(stored: &Command, words: &[String]) -> Result<GenerateArguments> {
-    // A stranger's picture must not choose what is written.
+    // A stranger's picture must not choose what is written, or have a file read as prompts.
     let is_harmless = |Argument { option, .. }: &Argument| {
         option.chars().all(|letter| letter.is_ascii_lowercase() || letter == '-')
-            && !["output", "animation"].contains(&option.as_str())
+            && !["output", "animation", "prompts"].contains(&option.as_str())
     };
     ensure!(stored.options.iter().all(is_harmless), "it names an option that fewstep does not record");
     // The subcommand takes the place of the program's name.
@@ -98,7 +98,7 @@ fn check_model(stored: &Command, arguments: &GenerateArguments, progress: &Progr
     let model = Model::load(&arguments.model.model, options)?;
     let parts = || stored.options.iter().filter(|argument| MODEL_OPTIONS.contains(&argument.option.as_str()));
     let subject = parts().map(|argument| argument.value.as_str()).collect::<Vec<_>>().join(" or ");
-    let has_other_key = |Argument { option, value, key }: &Argument| {
+    let has_other_key = |Argument { option, value, key, .. }: &Argument| {
         key.is_some() && provenance::key(option, Path::new(value), Some(model.manifest())).ok() != *key
     };
     if stored.version.as_deref() == Some(provenance::VERSION) {

@@ -87,6 +87,12 @@ impl Results {
     }
 }
 
+/// Shows an error on standard error, even with `--quiet`.
+pub fn report(error: &anyhow::Error) {
+    // There is nowhere left to report a failure to write this.
+    let _ = writeln!(std::io::stderr(), "error: {}", plain(&fewstep::describe(error, flags::spell)));
+}
+
 /// Text from a file, made safe to show: a control character would be a command to the terminal.
 pub fn plain(text: &str) -> String {
     text.chars().map(|letter| if letter.is_control() { char::REPLACEMENT_CHARACTER } else { letter }).collect()

@@ -65,6 +65,9 @@ pub enum Field {
     Refine,
     Resume,
 
+    // Of `picture::Encoding`.
+    Palette,
+
     // Of `BenchOptions`.
     Component,
     Runs,

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use ndarray::{Array3, ArrayView3, ArrayView4, s};
+use ndarray::{Array3, ArrayView1, ArrayView3, ArrayView4, Ix2, SliceInfo, SliceInfoElem, s};
 use png::ColorType;
 
 use crate::error::{NotFinite, message, require};
@@ -13,8 +13,21 @@ use crate::files;
 /// Images side by side in a square grid, with 8 bits for each channel.
 pub struct Grid {
     pixels: Array3<u8>,
+    count: usize,
     columns: usize,
     enlargement: usize,
+}
+
+/// A grid whose pixels are the numbers of a few colours.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Indexed {
+    /// At most 256, as red, green and blue.
+    pub colours: Vec<[u8; 3]>,
+    /// The number of the colour that stands for a transparent pixel, in a grid with alpha.
+    pub transparent: Option<u8>,
+    /// One for each of [`Grid::pixels`], row by row.
+    pub indices: Vec<u8>,
 }
 
 /// Whether a picture can have this many channels: grey or RGB, each with or without alpha.
@@ -55,7 +68,7 @@ impl Grid {
         // The square root, rounded up.
         let columns = count.saturating_sub(1).isqrt() + 1;
         let rows = count.div_ceil(columns);
-        Self { pixels: Array3::zeros((rows * height, columns * width, channels)), columns, enlargement }
+        Self { pixels: Array3::zeros((rows * height, columns * width, channels)), count, columns, enlargement }
     }
 
     /// Places an image whose range is −1 to 1. Places are numbered from 0, row by row.
@@ -73,6 +86,45 @@ impl Grid {
     /// The whole grid before it is enlarged, as `[height, width, channels]`.
     pub fn pixels(&self) -> ArrayView3<'_, u8> {
         self.pixels.view()
+    }
+
+    /// One of [`Self::pixels`] as red, green, blue and alpha.
+    ///
+    /// # Panics
+    /// If it has no channels.
+    pub fn rgba(pixel: ArrayView1<u8>) -> [u8; 4] {
+        match pixel.len() {
+            1 => [pixel[0], pixel[0], pixel[0], u8::MAX],
+            2 => [pixel[0], pixel[0], pixel[0], pixel[1]],
+            3 => [pixel[0], pixel[1], pixel[2], u8::MAX],
+            _ => [pixel[0], pixel[1], pixel[2], pixel[3]],
+        }
+    }
+
+    /// The width and height of the picture, once it is enlarged.
+    pub fn size(&self) -> [usize; 2] {
+        let (height, width, _) = self.pixels.dim();
+        [width, height].map(|side| side * self.enlargement)
+    }
+
+    pub(super) fn channels(&self) -> usize {
+        self.pixels.dim().2
+    }
+
+    pub(super) fn has_alpha(&self) -> bool {
+        matches!(self.channels(), 2 | 4)
+    }
+
+    /// The rows and columns of each image.
+    pub(super) fn places(&self) -> impl Iterator<Item = SliceInfo<[SliceInfoElem; 2], Ix2, Ix2>> {
+        let (grid_height, grid_width, _) = self.pixels.dim();
+        (0..self.count).map(move |number| {
+            let height = grid_height / self.count.div_ceil(self.columns);
+            let width = grid_width / self.columns;
+            let top = number / self.columns * height;
+            let left = number % self.columns * width;
+            s![top..top + height, left..left + width]
+        })
     }
 
     /// The side of the square that each pixel is written as.
@@ -100,15 +152,27 @@ impl Grid {
 
     /// Writes a PNG that carries these texts, each under its keyword.
     pub fn write_png(&self, to: &mut dyn Write, texts: &[(&str, String)]) -> Result<()> {
-        let (height, width, channels) = self.pixels.dim();
         // Encoding into memory leaves a failure of `to` as a plain I/O error, which a caller can tell from others.
+        Ok(to.write_all(&self.encode_png(None, texts)?)?)
+    }
+
+    /// A PNG of the grid's own pixels, or of `indexed` in their place.
+    pub(super) fn encode_png(&self, indexed: Option<&Indexed>, texts: &[(&str, String)]) -> Result<Vec<u8>> {
+        let [width, height] = self.size();
         let mut bytes = Vec::new();
-        let mut encoder = png::Encoder::new(
-            &mut bytes,
-            (width * self.enlargement).try_into()?,
-            (height * self.enlargement).try_into()?,
-        );
-        encoder.set_color(color_type(channels).context("a PNG has 1 to 4 channels")?);
+        let mut encoder = png::Encoder::new(&mut bytes, width.try_into()?, height.try_into()?);
+        let levels = if let Some(Indexed { colours, transparent, indices }) = indexed {
+            encoder.set_color(ColorType::Indexed);
+            encoder.set_palette(colours.as_flattened());
+            if let Some(transparent) = *transparent {
+                // Each colour's alpha, up to the last that is not opaque.
+                encoder.set_trns([vec![u8::MAX; transparent.into()], vec![0]].concat());
+            }
+            indices.as_slice()
+        } else {
+            encoder.set_color(color_type(self.channels()).context("a PNG has 1 to 4 channels")?);
+            self.pixels.as_slice().context("the grid is not contiguous")?
+        };
         // Every reader shows the older kind of chunk, but it holds only Latin-1.
         for (keyword, text) in texts.iter().cloned() {
             if text.is_ascii() {
@@ -119,9 +183,9 @@ impl Grid {
         }
         let mut writer = encoder.write_header()?;
         let mut stream = writer.stream_writer()?;
-        self.write_enlarged(self.pixels.as_slice().context("the grid is not contiguous")?, &mut stream)?;
+        self.write_enlarged(levels, &mut stream)?;
         stream.finish()?;
         writer.finish()?;
-        Ok(to.write_all(&bytes)?)
+        Ok(bytes)
     }
 }

@@ -5,9 +5,15 @@
 mod grid;
 #[cfg(feature = "photo")]
 mod read;
-
-pub use grid::{Grid, can_hold, save_png};
+mod sizing;
 #[cfg(feature = "photo")]
-pub use read::Photo;
+mod write;
+
+pub use grid::{Grid, Indexed, can_hold, save_png};
 #[cfg(feature = "photo")]
 pub(crate) use read::{Decoding, ImageFolder, ReadOptions};
+#[cfg(feature = "photo")]
+pub use read::{Mask, MaskKind, Photo};
+pub use sizing::{ImageSize, LONGEST_SIDE, Sizing};
+#[cfg(feature = "photo")]
+pub use write::{Encoding, Format, Metadata, Palette, read_command};

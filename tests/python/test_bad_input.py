@@ -43,7 +43,7 @@ def files_of_at_most(size):
         (["--backend", "ort", "--low-memory"], ["--low-memory"]),
         (["--animation", "out.mp4"], ["--animation", ".gif"]),
         (["--enlarge", 2, "-o", "out.npy"], ["--enlarge"]),
-        (["-o", "out.jpg"], ["--output", ".png"]),
+        (["-o", "out.tiff"], ["--output", ".png"]),
         (["--beta-end", 2], ["beta_end"]),
         (["--instructions", "portable", "--precision", "half"], ["--precision"]),
     ],
@@ -109,7 +109,7 @@ def test_paths_that_do_not_fit(refused, tiny):
     refused(["generate", "-m", "./absent"], ["./absent", "does not exist"])
     refused(["generate", "-m", "."], ["config.json"])
     refused(["generate", "-m", tiny / WEIGHTS], ["single file"])
-    refused(["generate", "-m", tiny, "-o", "absent/out.png"], ["no folder absent"])
+    refused(["generate", "-m", tiny, "-o", tiny / WEIGHTS / "out.png"], ["is not a folder"])
     refused(["export", tiny, "-o", tiny], ["already exists"], code=2)
 
 

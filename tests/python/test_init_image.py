@@ -4,9 +4,10 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from common import generate, run
+import pipelines
+from common import generate, notes, run
 from networks import decibels, unet
 
 
@@ -63,14 +64,66 @@ def test_the_way_that_a_picture_is_saved_changes_nothing(binary, tiny, pixels):
     assert np.allclose(from_picture("clear.png"), from_picture("white.png"), atol=1e-4)
 
 
+def on_layer(background, colour, side=16):
+    """The right half of a square, painted."""
+    layer = Image.new("RGBA", (side, side), background)
+    ImageDraw.Draw(layer).rectangle([side // 2, 0, side, side], colour)
+    return layer
+
+
+def test_masks_as_editors_save_them(binary, tiny, pixels):
+    def repaint(mask):
+        said = notes(binary, "generate", "-m", tiny, "-i", "start.png", "--mask", mask, "--steps", 1, "-o", "out.npy")
+        return np.load("out.npy"), said
+
+    expected, _ = repaint("mask.png")
+    erased = Image.open("start.png")
+    erased.putalpha(on_layer("white", "black").convert("L"))
+    corrected = on_layer((255, 255, 255, 0), "white")
+    ImageDraw.Draw(corrected).rectangle([0, 0, 7, 7], "black")
+    clear = (9, 99, 199, 0)
+    for name, mask, words in [
+        ("black.png", on_layer(clear, "black"), "painted"),
+        ("white.gif", on_layer(clear, "white"), "painted"),
+        ("translucent.png", on_layer(clear, (255, 0, 0, 80)), "painted"),
+        ("large.png", on_layer(clear, "blue", 100).resize((150, 150)), "painted"),
+        ("erased.png", erased, "erased"),
+        ("erased-large.png", erased.resize((160, 160), Image.Resampling.NEAREST), "erased"),
+        ("corrected.png", corrected, "light"),
+        ("opaque.png", on_layer("navy", "yellow"), ""),
+        ("small.jpg", on_layer("black", "white", 8).convert("L"), ""),
+    ]:
+        mask.save(name)
+        image, said = repaint(name)
+        assert np.array_equal(image, expected) and words in said.replace(name, ""), name
+
+
+def test_a_latent_model_keeps_the_photo_s_aspect_ratio(binary, tiny):
+    def size(model, photo, *options):
+        run(binary, "generate", "-m", model, "-i", photo, "--steps", 1, "-o", "out.png", *options)
+        return Image.open("out.png").size
+
+    pipelines.pipeline("small-ldm").save_pretrained("latent")
+    Image.new("RGB", (400, 100), "teal").save("wide.png")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.open("wide.png").save("tall.jpg", exif=turned)
+    assert size("latent", "wide.png") == (64, 16)
+    assert "--width=64 --height=16" in run(binary, "info", "out.png").replace("'", "")
+    assert size("latent", "tall.jpg") == (16, 64)
+    assert size("latent", "wide.png", "-W", 96) == size("latent", "wide.png", "-H", 24) == (96, 24)
+    assert size("latent", "wide.png", "-W", 16, "-H", 24) == (16, 24)
+    assert size(tiny, "wide.png") == (16, 16)
+
+
 def test_pictures_and_masks_that_cannot_be_used(refused, tiny, pixels):
     Image.new("L", (16, 16)).save("black.png")
-    Image.new("L", (8, 8), 255).save("small.png")
+    Image.new("L", (8, 4), 255).save("wide.png")
     Image.new("RGBA", (16, 16)).save("clear.png")
     start = ["generate", "-m", tiny, "-i", "start.png"]
     refused(["generate", "-m", tiny, "-i", tiny / "model_index.json"], ["model_index.json", "PNG"])
     refused([*start, "--strength", 0], ["--strength"], code=2)
     refused([*start, "--sampler", "fitted"], ["--init-image"], code=2)
     refused([*start, "--mask", "black.png"], ["--mask", "black"], code=2)
-    refused([*start, "--mask", "small.png"], ["--mask", "8x8"], code=2)
-    refused([*start, "--mask", "clear.png"], ["clear.png", "transparent"])
+    refused([*start, "--mask", "wide.png"], ["--mask", "8x4", "16x16"], code=2)
+    refused([*start, "--mask", "clear.png"], ["clear.png", "transparent"], code=2)

@@ -148,7 +148,8 @@ def test_info_says_when_the_command_would_make_another_picture(binary, tiny):
 
 
 def test_a_stranger_s_picture_cannot_name_an_output(refused):
-    for text, words in [(None, ["has none"]), ('{"options": [{"option": "output", "value": "a.png"}]}', ["option"])]:
+    named = [json.dumps({"options": [{"option": option, "value": "a.png"}]}) for option in ("output", "prompts")]
+    for text, words in [(None, ["has none"]), *((text, ["option"]) for text in named)]:
         chunks = PngImagePlugin.PngInfo()
         if text:
             chunks.add_text("fewstep", text)

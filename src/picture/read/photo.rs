@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use image::imageops::FilterType;
-use image::{GenericImageView, Rgba, Rgba32FImage};
-use ndarray::{Array2, Array3, Axis};
+use image::{GenericImageView, ImageBuffer, Luma, Pixel, Rgba, Rgba32FImage};
+use ndarray::{Array2, Array3};
 
 use super::colour::ToSrgb;
 use super::decode::{self, Decoded, Decoding};
@@ -87,7 +87,7 @@ impl Photo {
         Ok(Array3::from_shape_fn(shape, |(channel, y, x)| {
             let pixel = pixels.get_pixel(x as u32, y as u32);
             let value = match (channels, channel) {
-                (1 | 2, 0) => image::Pixel::to_luma(pixel)[0],
+                (1 | 2, 0) => pixel.to_luma()[0],
                 (2, _) => pixel[3],
                 _ => pixel[channel],
             };
@@ -95,17 +95,35 @@ impl Photo {
         }))
     }
 
-    /// The pixels to repaint, which are the light ones, at the size `[height, width]`.
+    /// The light pixels, at the size `[height, width]`. What is transparent counts as dark. [`Mask`](super::Mask)
+    /// also understands the masks that are made by painting on a clear layer or by erasing.
     pub fn to_mask(&self, size: [usize; 2]) -> Result<Array2<bool>> {
-        let [height, width] = size;
-        let Decoded { pixels, is_cmyk, .. } = &self.decoded;
-        // Some editors mark the part to repaint by erasing it, and others by painting on a clear layer.
-        let is_opaque = *is_cmyk || !pixels.has_alpha() || pixels.pixels().all(|(.., pixel)| pixel[3] == u8::MAX);
-        ensure!(
-            is_opaque,
-            "it has transparent pixels, which could mean either; save it opaque, white where to repaint and black elsewhere"
-        );
-        Ok(self.to_image([1, height, width])?.index_axis_move(Axis(0), 0).mapv(|value| value >= 0.0))
+        Ok(self.plane(size, |pixel| pixel.to_luma()[0] * pixel.alpha())?.mapv(|brightness| brightness >= 0.5))
+    }
+
+    /// The alpha from 0 to 1, at the size `[height, width]`.
+    pub(super) fn opacity(&self, size: [usize; 2]) -> Result<Array2<f32>> {
+        self.plane(size, Pixel::alpha)
+    }
+
+    /// One value from 0 to 1 for each pixel, scaled and cropped as [`Self::to_image`] does.
+    fn plane(&self, [height, width]: [usize; 2], value_of: fn(&Rgba<f32>) -> f32) -> Result<Array2<f32>> {
+        let wanted = Size { width: width as u32, height: height as u32 };
+        let pixels = self.centre_crop(wanted)?;
+        let plane = ImageBuffer::from_fn(pixels.width(), pixels.height(), |x, y| Luma([value_of(&pixels[(x, y)])]));
+        let plane = image::imageops::resize(&plane, wanted.width, wanted.height, FilterType::Triangle);
+        Ok(Array2::from_shape_vec((height, width), plane.into_raw())?)
+    }
+
+    /// All the pixels in 8 bits, neither turned nor converted to sRGB.
+    pub(crate) fn stored_pixels(&self) -> impl Iterator<Item = Rgba<u8>> {
+        self.decoded.pixels.pixels().map(|(.., mut pixel)| {
+            // There the fourth channel is the black ink.
+            if self.decoded.is_cmyk {
+                pixel[3] = u8::MAX;
+            }
+            pixel
+        })
     }
 }
 
