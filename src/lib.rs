@@ -60,8 +60,8 @@ pub mod cache {
 
 pub use backend::{Backend, CpuInfo, DeviceOptions, LayerCost, Precision};
 pub use bundle::{ComponentInfo, Defaults, Dim, ElementType, InputPort, Latent, Manifest, Port, Ports, Scope, Text};
+pub use checkpoint::adapter::Adapter;
 pub use error::{Field, Interrupted, InvalidRequest, Message, NotFinite, Spelling, describe};
-pub use export::Adapter;
 pub use family::Fact;
 pub use kernels::InstructionSet;
 pub use picture::save_png;

@@ -7,6 +7,7 @@ use super::options::{Backend, DeviceOptions, Precision};
 use super::threads::SharedPool;
 use super::{cpu, ort};
 use crate::bundle::{Component, Signature};
+use crate::checkpoint::adapter::WeightChanges;
 use crate::kernels::InstructionSet;
 use crate::progress::Progress;
 
@@ -23,19 +24,22 @@ impl Device {
         Ok(Self { pool: SharedPool::new(options.thread_count()), options })
     }
 
-    /// Starts a component with this signature, for about `count` images at a time.
+    /// Starts a component with these changes to its weights and this signature, for about `count` images at a time.
     pub fn load(
         &self,
         component: &Component,
+        changes: &WeightChanges,
         signature: &Signature,
         count: usize,
         progress: &Progress,
     ) -> Result<Box<dyn Network + Send>> {
         match self.options.backend {
             Backend::Cpu => {
-                Ok(Box::new(cpu::CpuNetwork::load(component, signature, &self.options, &self.pool, progress)?))
+                let mut network = cpu::CpuNetwork::load(component, signature, &self.options, &self.pool, progress)?;
+                network.adapt(component, changes, progress)?;
+                Ok(Box::new(network))
             }
-            _ => ort::load(component, signature, count, &self.options, progress),
+            _ => ort::load(component, changes, signature, count, &self.options, progress),
         }
     }
 

@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use super::options::Precision;
-use crate::bundle::{Input, Output};
+use crate::bundle::{Component, Input, Output};
+use crate::checkpoint::adapter::WeightChanges;
+use crate::progress::Progress;
 
 /// The time that one layer took.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -24,6 +26,12 @@ pub trait Network {
     /// Evaluates up to [`Self::batch_size`] images. Inputs and outputs are found by name, and may come in any order.
     /// A batched input holds each image's values in turn, and a shared one holds a single set for all.
     fn run(&mut self, inputs: &[Input], outputs: &mut [Output]) -> Result<()>;
+
+    /// Takes these changes to its component's weights in place of those that it has, and says whether it could. If it
+    /// could not, or if this fails, it must be started again.
+    fn adapt(&mut self, _component: &Component, _changes: &WeightChanges, _progress: &Progress) -> Result<bool> {
+        Ok(false)
+    }
 
     /// The most images that one call to `run` takes.
     fn batch_size(&self) -> usize;

@@ -5,6 +5,7 @@ use anyhow::{Result, bail};
 use super::network::Network;
 use super::options::{Backend, DeviceOptions, Precision};
 use crate::bundle::{Component, Signature};
+use crate::checkpoint::adapter::WeightChanges;
 use crate::error::{Field, message};
 use crate::progress::Progress;
 
@@ -22,6 +23,7 @@ pub fn pack_tensorrt(_: &Component, _: &Signature, _: usize, _: Precision, _: &P
 
 pub fn load(
     _: &Component,
+    _: &WeightChanges,
     _: &Signature,
     _: usize,
     options: &DeviceOptions,

@@ -13,7 +13,7 @@ use crate::files::{self, PARTIAL};
 use crate::progress::Progress;
 
 /// Weights are checked only when they are read, so damage comes to light one bundle at a time. The longest chain is a
-/// checkpoint, an adapter, another autoencoder and a request's own adapters.
+/// checkpoint, another autoencoder, and for training its adapters and a variance head.
 const MOST_REPAIRS: usize = 4;
 
 pub struct BundleCache<'a> {

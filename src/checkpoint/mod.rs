@@ -2,7 +2,6 @@
 //! tokenizers and adapters. Nothing here knows an architecture.
 
 pub mod adapter;
-mod adapter_config;
 pub mod config;
 mod formats;
 #[cfg(feature = "download")]

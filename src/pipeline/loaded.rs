@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 
+use super::adapters;
 use super::model_files::{Base, Change, ModelFiles};
 use super::options::LoadOptions;
 use crate::bundle::tables::Tables;
 use crate::bundle::{Assumption, Defaults, Manifest};
+use crate::checkpoint::adapter::AdapterSet;
 use crate::error::{Field, InvalidRequest, require};
-use crate::export::Adapter;
 use crate::family::{self, Family};
 use crate::process::{Schedule, ScheduleConfig};
 use crate::progress::Progress;
@@ -15,6 +16,8 @@ use crate::sampler::{Sampler, Variance};
 
 pub struct LoadedModel {
     pub(super) files: ModelFiles,
+    /// Those that it was loaded with.
+    pub(super) adapters: AdapterSet,
     pub family: &'static dyn Family,
     /// With the user's changes, unlike the manifest's. So are the defaults.
     pub schedule: Schedule,
@@ -32,9 +35,7 @@ pub fn requested_schedule(config: ScheduleConfig) -> Result<Schedule> {
 
 /// What the options change in a model's files.
 pub fn changes(options: &LoadOptions) -> Vec<Change> {
-    let adapters: Vec<Adapter> = options.lora.iter().map(Adapter::new).chain(options.adapters.clone()).collect();
-    let adapter = (!adapters.is_empty()).then_some(Change::Adapters { adapters, field: Field::Lora });
-    adapter.into_iter().chain(options.vae.clone().map(Change::Autoencoder)).collect()
+    options.vae.clone().map(Change::Autoencoder).into_iter().collect()
 }
 
 impl LoadedModel {
@@ -47,6 +48,7 @@ impl LoadedModel {
         let schedule = requested_schedule(settings.schedule.clone())?;
         settings.note_assumptions(&options.progress);
         Ok(Self {
+            adapters: adapters::open(options, files.bundle())?,
             files,
             family: family::of(&settings)?,
             schedule,
@@ -54,6 +56,18 @@ impl LoadedModel {
             is_schedule_assumed: settings.assumed.iter().any(Assumption::is_about_schedule),
             sample_shape,
         })
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        !self.adapters.adapters().is_empty()
+    }
+
+    /// The same model as a bundle in the cache that has the adapters in its weights, for training to change further.
+    pub fn with_adapters_merged(mut self, progress: &Progress) -> Result<Self> {
+        if self.has_adapters() {
+            self.files = self.files.with(Change::MergedAdapters(std::mem::take(&mut self.adapters)), progress)?;
+        }
+        Ok(self)
     }
 
     /// The model as training starts from it: on this schedule, perhaps with a new head, and with its weights checked.
@@ -75,7 +89,7 @@ impl LoadedModel {
     }
 
     pub fn tables(&self) -> Tables {
-        Tables::new(self.files.bundle(), self.sample_shape, self.schedule.config())
+        adapters::tables(self.files.bundle(), &self.adapters, self.sample_shape, self.schedule.config())
     }
 
     /// The shape of what is denoised for images of this size.

@@ -1,6 +1,7 @@
 //! The library's front door: a model, a session that runs it, and a request's way through conditioning, denoising and
 //! decoding. It knows no family by name.
 
+mod adapters;
 mod array_serde;
 mod bench;
 mod conditioning;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use ndarray::{Array3, Array4, ArrayView3};
 
+use super::adapters;
 use super::loaded::{self, LoadedModel};
 use super::model_files::{Base, Change};
 use super::model_source::ModelSource;
@@ -16,7 +17,8 @@ use super::request::Request;
 use super::resolve::find_solver;
 use super::session::Session;
 use crate::backend::DeviceOptions;
-use crate::bundle::Manifest;
+use crate::bundle::{Manifest, cache};
+use crate::checkpoint::adapter::Adapter;
 use crate::process::ScheduleConfig;
 use crate::progress::Progress;
 
@@ -47,7 +49,8 @@ impl Model {
     /// Whether all the files that [`Self::load`] would read are on this machine.
     pub fn is_at_hand(model: impl AsRef<Path>, options: &LoadOptions) -> bool {
         let has_base = ModelSource::find(model.as_ref()).is_ok_and(|source| source.is_at_hand());
-        has_base && loaded::changes(options).iter().all(Change::is_at_hand)
+        let has_adapters = adapters::named_in(options).iter().all(Adapter::is_at_hand);
+        has_base && has_adapters && loaded::changes(options).iter().all(Change::is_at_hand)
     }
 
     /// A new session, with the device and the progress that the model was loaded with.
@@ -80,9 +83,14 @@ impl Model {
         self.manifest().image_shape(self.loaded.sample_shape)
     }
 
-    /// A hash that changes when any of its files does, or when a release exports them otherwise.
+    /// A hash that changes when any of its files does, when a release exports them otherwise, or with the adapters
+    /// that it was loaded with and their strengths.
     pub fn key(&self) -> Result<String> {
-        self.loaded.files.bundle().key()
+        let key = self.loaded.files.bundle().key()?;
+        if !self.loaded.has_adapters() {
+            return Ok(key);
+        }
+        Ok(cache::key(&[key.as_bytes(), self.loaded.adapters.key().as_bytes()]))
     }
 
     /// The [`ResolvedRequest::solver_key`](crate::ResolvedRequest::solver_key) that a fitted solver for these

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use super::model_source::ModelSource;
 use crate::bundle::names::head_output;
 use crate::bundle::{Bundle, BundleCache, BundleWriter, Manifest, Storage};
+use crate::checkpoint::adapter::AdapterSet;
 use crate::checkpoint::{Checkpoint, Location};
 use crate::error::{Field, message};
-use crate::export::{Adapter, AdapterStack, REVISION, head};
+use crate::export::{REVISION, head, merge_adapters};
 use crate::family::{AutoencoderFiles, Untrained};
 use crate::progress::Progress;
 use crate::sampler::Variance;
@@ -25,13 +26,10 @@ pub enum Base {
 /// Each makes another bundle in the cache, which holds what has changed and refers to the rest.
 #[derive(Clone)]
 pub enum Change {
-    Adapters {
-        adapters: Vec<Adapter>,
-        /// Where the user named them.
-        field: Field,
-    },
     /// From a folder or the hub.
     Autoencoder(PathBuf),
+    /// Training starts from weights that have the adapters in them. Requests leave adapters to the back end.
+    MergedAdapters(AdapterSet),
     VarianceHead(Variance),
 }
 
@@ -62,14 +60,14 @@ impl ModelFiles {
     }
 
     /// Calls `read` on the bundle, and again on a mended one if it finds damage in the cache.
-    pub fn read<T>(&mut self, progress: &Progress, read: impl Fn(&Bundle) -> Result<T>) -> Result<T> {
+    pub fn read<T>(&mut self, progress: &Progress, mut read: impl FnMut(&Bundle) -> Result<T>) -> Result<T> {
         self.repairing(progress, |bundle, _| read(bundle))
     }
 
     fn repairing<T>(
         &mut self,
         progress: &Progress,
-        work: impl Fn(&Bundle, &mut BundleCache) -> Result<T>,
+        mut work: impl FnMut(&Bundle, &mut BundleCache) -> Result<T>,
     ) -> Result<T> {
         BundleCache::repairing(progress, |cache| {
             if cache.has_damage() {
@@ -102,12 +100,11 @@ impl Change {
     fn apply(&self, base: &Bundle, cache: &mut BundleCache) -> Result<Bundle> {
         let progress = cache.progress();
         match self {
-            Self::Adapters { adapters, field } => {
-                let stack = AdapterStack::open(adapters, *field)?;
-                derive(base, &stack.key()?, cache, |writer| stack.merge(base, writer))
-            }
             Self::Autoencoder(name) => with_autoencoder(base, name, cache)
                 .with_context(|| message!("cannot use ", Field::Vae, " ", name.display())),
+            Self::MergedAdapters(adapters) => {
+                derive(base, &adapters.key(), cache, |writer| merge_adapters(base, adapters, writer))
+            }
             Self::VarianceHead(kind) => {
                 derive(base, &head_output(*kind), cache, |writer| head::add(base, *kind, writer, progress))
             }
@@ -117,11 +114,10 @@ impl Change {
     /// Whether its files are on this machine.
     pub fn is_at_hand(&self) -> bool {
         match self {
-            Self::Adapters { adapters, .. } => adapters.iter().all(|adapter| adapter.path.exists()),
             Self::Autoencoder(name) => {
                 Location::parse(name).is_ok_and(|location| location.is_at_hand(&locate_autoencoder))
             }
-            Self::VarianceHead(_) => true,
+            Self::MergedAdapters(_) | Self::VarianceHead(_) => true,
         }
     }
 }

@@ -8,6 +8,7 @@ use super::tokenizers::Tokenizers;
 use crate::backend::{Backend, Device, Network, Precision};
 use crate::bundle::names::{DECODER, DENOISER};
 use crate::bundle::{Bundle, Input, Manifest, Output, Signature};
+use crate::checkpoint::adapter::{AdapterSet, WeightChanges};
 use crate::error::{Field, message};
 use crate::family::{Conditioning, Encoders};
 use crate::progress::{Canceller, Progress};
@@ -16,8 +17,9 @@ use crate::tensor::all_finite;
 /// All about a request that decides which networks run.
 #[derive(Clone)]
 pub struct Variant {
-    /// With the request's adapters.
     pub files: ModelFiles,
+    /// The model's, and then the request's.
+    pub adapters: AdapterSet,
     pub sample_shape: [usize; 3],
     /// Whether `f32` takes the place of `half`.
     pub needs_f32: bool,
@@ -28,6 +30,8 @@ struct Running {
     component: String,
     needs_f32: bool,
     weights_hash: String,
+    /// The key of the adapters' changes that it has.
+    changes_key: String,
     signature: Signature,
     network: Box<dyn Network + Send>,
 }
@@ -105,7 +109,7 @@ impl Networks {
     }
 
     /// Calls `read` on the bundle, and again on a mended one if it finds damage in the cache.
-    pub fn read<T>(&mut self, read: impl Fn(&Bundle) -> Result<T>) -> Result<T> {
+    pub fn read<T>(&mut self, read: impl FnMut(&Bundle) -> Result<T>) -> Result<T> {
         self.variant.files.read(&self.progress, read)
     }
 
@@ -121,11 +125,14 @@ impl Networks {
         if self.device.options.low_memory {
             self.running.clear();
         }
-        let running = match fitting {
+        let changes = self.variant.adapters.changes(component);
+        let adapted = fitting.map(|running| self.adapt(running, &changes)).transpose()?.flatten();
+        let running = match adapted {
             Some(running) => running,
             None => {
-                let network = self.start(component, &signature, count)?;
-                Running { component: component.into(), needs_f32, weights_hash, signature, network }
+                let network = self.start(component, &changes, &signature, count)?;
+                let changes_key = changes.key().into();
+                Running { component: component.into(), needs_f32, weights_hash, changes_key, signature, network }
             }
         };
         let index = self.running.len();
@@ -133,7 +140,24 @@ impl Networks {
         Ok(self.running[index].network.as_mut())
     }
 
-    fn start(&mut self, component: &str, signature: &Signature, count: usize) -> Result<Box<dyn Network + Send>> {
+    /// The network with these changes in place of its own, unless it must be started again for that.
+    fn adapt(&mut self, mut running: Running, changes: &WeightChanges) -> Result<Option<Running>> {
+        if running.changes_key == changes.key() {
+            return Ok(Some(running));
+        }
+        let progress = self.progress.clone();
+        let is_adapted =
+            self.read(|bundle| running.network.adapt(bundle.component(&running.component)?, changes, &progress))?;
+        Ok(is_adapted.then(|| Running { changes_key: changes.key().into(), ..running }))
+    }
+
+    fn start(
+        &mut self,
+        component: &str,
+        changes: &WeightChanges,
+        signature: &Signature,
+        count: usize,
+    ) -> Result<Box<dyn Network + Send>> {
         #[cfg(test)]
         {
             self.starts += 1;
@@ -143,7 +167,7 @@ impl Networks {
             device.options.precision = Precision::F32;
         }
         let progress = self.progress.clone();
-        self.read(|bundle| device.load(bundle.component(component)?, signature, count, &progress))
+        self.read(|bundle| device.load(bundle.component(component)?, changes, signature, count, &progress))
     }
 
     /// Unmaps the networks that only prepare a request.
@@ -187,7 +211,7 @@ impl Encoders for Networks {
 
 #[cfg(all(test, feature = "text"))]
 mod tests {
-    use crate::{LoadOptions, Model, Request};
+    use crate::{Adapter, LoadOptions, Model, Request};
 
     #[test]
     fn no_network_is_started_again_for_another_prompt() {
@@ -197,5 +221,20 @@ mod tests {
             session.generate(&Request { prompt: Some(prompt.into()), steps: Some(1), ..Default::default() }).unwrap();
         }
         assert_eq!(session.networks.starts, 3);
+    }
+
+    #[test]
+    fn no_network_is_started_again_for_other_adapters() {
+        let fixtures = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures"));
+        let adapter = Adapter::new(fixtures.join("adapter-0.3.0-fp16.safetensors"));
+        let mut session = Model::load(fixtures.join("bundle-v3"), LoadOptions::default()).unwrap().session().unwrap();
+        let images = [0.0, 1.0, 0.5, 1.0, 0.0].map(|strength| {
+            let adapters = vec![adapter.clone().with_strength(strength)];
+            let request = Request { prompt: Some("a cat".into()), steps: Some(1), adapters, ..Default::default() };
+            session.generate(&request).unwrap()
+        });
+        assert_eq!(session.networks.starts, 3);
+        assert!(images[0] == images[4] && images[1] == images[3]);
+        assert!(images[0] != images[1] && images[1] != images[2]);
     }
 }

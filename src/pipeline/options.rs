@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::schedule_options::ScheduleOptions;
 use crate::backend::DeviceOptions;
-use crate::export::Adapter;
+use crate::checkpoint::adapter::Adapter;
 use crate::progress::Progress;
 
 /// How to load a model. Start from `LoadOptions::default()`, since fields may be added.

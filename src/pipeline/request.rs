@@ -5,8 +5,8 @@ use ndarray::{Array2, Array3};
 use serde::{Deserialize, Serialize};
 
 use super::array_serde;
+use crate::checkpoint::adapter::Adapter;
 use crate::error::{Field, require};
-use crate::export::Adapter;
 use crate::process::Spacing;
 use crate::progress::Canceller;
 use crate::sampler::{Sampler, SamplerConfig, Variance};
@@ -57,7 +57,7 @@ pub struct Request {
     pub negative_prompt: Option<String>,
     /// How closely the prompt is followed, if not as is usual for the model. Up to 1 there is no guidance.
     pub cfg_scale: Option<f64>,
-    /// LoRA adapters for this request alone. Each new set is merged and packed once, in the cache.
+    /// Adapters for this request alone, on top of those that the model was loaded with.
     pub adapters: Vec<Adapter>,
     /// Stops this request and its clones, from any thread, after the evaluation that is running.
     #[serde(skip)]

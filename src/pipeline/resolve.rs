@@ -7,12 +7,12 @@ use ndarray::{Array2, Array3, ArrayView3};
 
 use super::guided_denoiser::{Guidance, Variances};
 use super::loaded::LoadedModel;
-use super::model_files::Change;
 use super::networks::Variant;
 use super::request::{MOST_VALUES, Request};
 use super::session::Session;
 use crate::bundle::tables::{self, Tables};
 use crate::bundle::{Assumption, cache, names};
+use crate::checkpoint::adapter::Adapter;
 use crate::error::{Field, Message, invalid, message, require};
 use crate::process::Schedule;
 use crate::sampler::{CleanVariances, FittedSolver, InitLatent, Plan, Planned, Sampler, SamplerConfig, Variance};
@@ -61,6 +61,11 @@ impl ResolvedRequest {
     /// The guidance scale, if the model takes a prompt.
     pub fn cfg_scale(&self) -> Option<f64> {
         self.cfg_scale
+    }
+
+    /// All the adapters that apply: the model's, and then the request's.
+    pub fn adapters(&self) -> &[Adapter] {
+        self.variant.adapters.adapters()
     }
 
     /// What tells its fitted solver from others, if it has one.
@@ -140,7 +145,7 @@ impl Session {
     /// not started.
     pub fn resolve(&mut self, request: &Request) -> Result<ResolvedRequest> {
         request.check()?;
-        self.select_for(request)?;
+        self.select_for(request, &request.adapters)?;
         let cfg_scale = self.model.cfg_scale(request.cfg_scale, request.sampler)?;
         let ChosenSampler { planned, solver_key } = self.choose_sampler(request.sampler_config(), cfg_scale)?;
         let variances = planned.config.variance.map(|variance| self.variances(variance, cfg_scale)).transpose()?;
@@ -169,23 +174,16 @@ impl Session {
         })
     }
 
-    /// Takes on the request's size, adapters and canceller.
-    fn select_for(&mut self, request: &Request) -> Result<()> {
+    /// Takes on the request's size and canceller, and `adapters` on top of the model's own.
+    fn select_for(&mut self, request: &Request, adapters: &[Adapter]) -> Result<()> {
         let sample_shape = self.model.sample_shape_for(request.width, request.height)?;
         let progress = self.progress().for_request(Some(&request.canceller));
         progress.check()?;
-        let mut files = self.model.files.clone();
-        if !request.adapters.is_empty() {
-            files = files
-                .with(Change::Adapters { adapters: request.adapters.clone(), field: Field::Adapters }, &progress)?;
-            let known = &self.model.manifest().assumed;
-            for assumption in files.bundle().manifest().assumed.iter().filter(|assumption| !known.contains(assumption))
-            {
-                progress.note(assumption.note());
-            }
-        }
+        let recent = &self.networks.variant().adapters;
+        let adapters = self.model.adapters.with(adapters, Field::Adapters, self.bundle(), recent, &progress)?;
         self.networks.select(Variant {
-            files,
+            files: self.model.files.clone(),
+            adapters,
             sample_shape,
             needs_f32: false,
             canceller: Some(request.canceller.clone()),
@@ -228,8 +226,9 @@ impl Session {
 
     fn variances(&self, variance: Variance, cfg_scale: Option<f64>) -> Result<Variances> {
         if variance != Variance::Analytic {
+            // A head knows only the network that it was trained on.
             require!(
-                self.manifest().variance_heads.contains(&variance),
+                self.manifest().variance_heads.contains(&variance) && self.denoiser_changes().is_empty(),
                 Field::Variance,
                 " {variance} needs a head that this model lacks; train one with ",
                 Field::TrainVariance,

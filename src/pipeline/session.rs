@@ -4,26 +4,34 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::adapters;
 use super::loaded::LoadedModel;
 use super::networks::{Networks, Variant};
 use crate::backend::{Device, DeviceOptions, Network};
 use crate::bundle::names::DENOISER;
 use crate::bundle::tables::Tables;
 use crate::bundle::{Bundle, Manifest, Signature};
+use crate::checkpoint::adapter::WeightChanges;
 use crate::progress::Progress;
 use crate::sampler::Variance;
 
 /// One pool of threads and the compiled networks of a [`Model`](crate::Model), which serve one request after another.
 ///
-/// A network is compiled when a request first needs it, and kept until one needs it at another size or with other
-/// adapters. A request that fails or is cancelled leaves the session usable.
+/// A network is compiled when a request first needs it, and kept until one needs it at another size. On the CPU back
+/// end it takes other adapters as it runs. A request that fails or is cancelled leaves the session usable.
 pub struct Session {
     pub(super) model: Arc<LoadedModel>,
     pub(super) networks: Networks,
 }
 
 fn own_variant(model: &LoadedModel) -> Variant {
-    Variant { files: model.files.clone(), sample_shape: model.sample_shape, needs_f32: false, canceller: None }
+    Variant {
+        files: model.files.clone(),
+        adapters: model.adapters.clone(),
+        sample_shape: model.sample_shape,
+        needs_f32: false,
+        canceller: None,
+    }
 }
 
 impl Session {
@@ -79,7 +87,23 @@ impl Session {
     }
 
     pub(crate) fn tables(&self) -> Tables {
-        Tables::new(self.bundle(), self.sample_shape(), self.model.schedule.config())
+        adapters::tables(
+            self.bundle(),
+            &self.networks.variant().adapters,
+            self.sample_shape(),
+            self.model.schedule.config(),
+        )
+    }
+
+    /// What changes when an adapter or its strength does.
+    pub(crate) fn adapters_key(&self) -> Option<String> {
+        let adapters = &self.networks.variant().adapters;
+        (!adapters.adapters().is_empty()).then(|| adapters.key())
+    }
+
+    /// What the adapters do to the denoiser's weights.
+    pub(crate) fn denoiser_changes(&self) -> WeightChanges {
+        self.networks.variant().adapters.changes(DENOISER)
     }
 
     /// Checks all the weights now, for work that reads them without a network.

@@ -34,11 +34,12 @@ pub fn finetune(model: impl AsRef<Path>, options: LoadOptions, training: &Traini
     let model = LoadedModel::open(base, &options)?;
     let mode = mode.for_family(model.family);
     require!(
-        options.lora.is_none() || mode.lora_rank().is_none(),
+        !model.has_adapters() || mode.lora_rank().is_none(),
         "a model that takes a prompt trains an adapter, which would not hold ",
         Field::Lora,
         "; leave that out"
     );
+    let model = model.with_adapters_merged(progress)?;
     let first_tables = model.tables();
     let schedule = schedule_to_train(&model, training, mode)?;
     let model = model.for_training(schedule.clone(), mode.head(), progress)?;
@@ -77,7 +78,7 @@ fn check_load_options(options: &LoadOptions, mode: Mode) -> Result<()> {
     let backend = options.device.backend;
     require!(backend == Backend::Cpu, Field::Backend, " is {backend}, but training runs only on cpu");
     require!(
-        options.lora.is_none() || mode.lora_rank().is_none(),
+        options.lora.is_none() && options.adapters.is_empty() || mode.lora_rank().is_none(),
         "an adapter of ",
         Field::LoraRank,
         " would not hold ",

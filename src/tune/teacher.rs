@@ -140,8 +140,9 @@ fn cached_groups(model: &mut GuidedModel, plan: &Plan, count: usize) -> Result<V
 fn cache_key(model: &mut GuidedModel) -> Result<String> {
     let precision = model.precision()?;
     let manifest = model.session.manifest();
-    let weights: Vec<String> =
+    let mut weights: Vec<String> =
         manifest.components.iter().map(|(name, component)| format!("{name} {}", component.weights_hash)).collect();
+    weights.extend(model.session.adapters_key());
     let graph = model.session.bundle().denoiser().graph_bytes()?;
     let sampling = format!("{precision} {STEPS} {:?} {:?}", model.session.sample_shape(), model.schedule().config());
     let guidance = format!("{:?} {:?} {:?}", manifest.text, model.cfg_scale, model.prompts);

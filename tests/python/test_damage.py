@@ -66,17 +66,15 @@ def test_a_flipped_bit_anywhere_in_the_cache_is_mended(binary, latent, tmp_path)
     assert "damaged" not in notes(binary, "generate", *options, "-o", "out.npy")
 
 
-def test_damage_that_a_derived_model_shares_with_its_base_is_mended_in_both(binary, latent, tmp_path):
-    """The adapted weights are the ones that lie in the cache, and the model with another autoencoder refers to them."""
-    shutil.copytree("model/vae", "other-vae")
-    train = ["--data", pictures("data", 1, 32), "-p", "a cat", "--iterations", 1]
-    run(binary, "finetune", "-m", latent, "-o", "out", *train)
-    options = ["-m", latent, "--lora", "out/adapter.safetensors", "--vae", "other-vae", *PROMPTED]
-    expected, cache = generate(binary, *options), tmp_path / "cache/fewstep"
-    (adapted,) = (path for path in cache.glob("bundles/*/denoiser.weights") if path.stat().st_size)
-    zero_the_middle(adapted)
-    shutil.rmtree(cache / "packed")
-    assert np.array_equal(generate(binary, *options), expected)
+def test_damage_that_a_derived_model_shares_with_its_base_is_mended_in_both(binary, tmp_path):
+    """For training, the adapted weights lie in the cache, and the model with a variance head refers to them."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    train = ["finetune", "-m", fixtures / "bundle-v1", "--lora", fixtures / "adapter-v1.safetensors"]
+    train += ["--data", pictures("data", 1), "--variance", "npr", "--iterations", 1]
+    run(binary, *train, "-o", "first")
+    zero_the_middle(max(tmp_path.glob("cache/*/bundles/*/denoiser.weights"), key=lambda path: path.stat().st_size))
+    run(binary, *train, "-o", "second")
+    assert Path("second/denoiser.weights").read_bytes() == Path("first/denoiser.weights").read_bytes()
 
 
 @pytest.mark.parametrize("options", [["--backend", "ort"], ["--precision", "half"]])

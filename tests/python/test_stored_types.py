@@ -86,14 +86,14 @@ def test_what_export_and_finetune_write_needs_nothing_else(binary, tmp_path):
         assert not any(str(tmp_path).encode() in path.read_bytes() for path in Path(f"moved-{name}").glob("*.*"))
 
 
-def test_a_derived_model_outlives_a_move_of_its_base(binary, tiny, tmp_path):
+def test_a_derived_model_outlives_a_move_of_its_base(binary, tiny):
     run(binary, "export", tiny, "-o", "bundle")
     run(binary, "finetune", "-m", tiny, "--data", pictures("data", 1), "-o", "out", "--lora-rank", 1, "--iterations", 2)
-    options = ["--lora", "out/adapter.safetensors", *OPTIONS]
-    expected = generate(binary, "-m", "bundle", *options)
+    train = ["finetune", "--lora", "out/adapter.safetensors", "--data", "data", "--iterations", 1]
+    run(binary, *train, "-m", "bundle", "-o", "first")
     Path("bundle").rename("moved")
-    shutil.rmtree(tmp_path / "cache/fewstep/packed")
-    assert np.array_equal(generate(binary, "-m", "moved", *options), expected)
+    run(binary, *train, "-m", "moved", "-o", "second")
+    assert np.array_equal(generate(binary, "-m", "second", *OPTIONS), generate(binary, "-m", "first", *OPTIONS))
 
 
 def test_damage_in_a_checkpoint_is_named_and_never_adopted(binary, refused):
@@ -129,8 +129,8 @@ def test_a_graph_with_a_file_for_each_tensor_needs_few_descriptors(binary):
 
 
 def test_a_model_that_is_derived_from_an_unfinished_run_does_not_refer_to_it(binary, tiny, tmp_path):
-    train = ["finetune", "-m", tiny, "--data", pictures("data", 1), "--iterations", 4]
-    run(binary, *train, "-o", "adapted", "--lora-rank", 1)
-    run(binary, *train, "-o", "paused", "--stop-at", 2)
-    generate(binary, "-m", "paused", "--lora", "adapted/adapter.safetensors", *OPTIONS)
+    train = ["finetune", "--data", pictures("data", 1), "--iterations", 4]
+    run(binary, *train, "-m", tiny, "-o", "adapted", "--lora-rank", 1)
+    run(binary, *train, "-m", tiny, "-o", "paused", "--stop-at", 2)
+    run(binary, *train, "-m", "paused", "-o", "further", "--lora", "adapted/adapter.safetensors")
     assert not any("paused" in path.read_text() for path in tmp_path.glob("cache/fewstep/bundles/*/*.sources"))

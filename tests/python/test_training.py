@@ -146,7 +146,7 @@ def test_other_tools_adapters_are_scaled_and_one_that_does_not_fit_is_refused(bi
         ({"unet.other.lora_A.weight": down, "unet.other.lora_B.weight": up}, "other"),
         ({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up[:5].clone()}, "[5, 2]"),
         ({f"{layer}.lora_A.weight": down}, "only one"),
-        ({f"{layer}.dora_scale": down}, "dora_scale"),
+        ({f"{layer}.oft_blocks": down}, "oft_blocks"),
     ]:
         safetensors.torch.save_file(tensors, "lora.safetensors")
         refused(["generate", "-m", tiny, "--lora", "lora.safetensors"], ["--lora", word])

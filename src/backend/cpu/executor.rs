@@ -10,6 +10,7 @@ use anyhow::Result;
 use super::arena::{self, LiveRange, Place, Readable};
 use super::operand::MapId;
 use super::operator::forward::{Memory, Operands, Workspace};
+use super::overlay::Overlay;
 use super::packed::PackedWeights;
 use super::program::Program;
 use super::step::Dependence;
@@ -30,6 +31,7 @@ pub struct Executor {
     pub is_damaged: bool,
     pub program: Program,
     pub weights: PackedWeights,
+    overlay: Overlay,
     pool: SharedPool,
     workspace: Workspace,
     arena: AlignedBuffer,
@@ -78,6 +80,7 @@ impl Executor {
 
         Ok(Self {
             is_damaged: false,
+            overlay: Overlay::default(),
             arena: allocate_arena(plan.len, low_memory)?,
             workspace: program.workspace(engine, pool.threads(), 0)?,
             elapsed: vec![Duration::ZERO; program.steps.len()],
@@ -89,6 +92,12 @@ impl Executor {
             spares,
             low_memory,
         })
+    }
+
+    /// The steps whose results are kept must then run again.
+    pub fn set_overlay(&mut self, overlay: Overlay) -> Result<()> {
+        self.overlay = overlay;
+        Ok(())
     }
 
     /// What takes an arena that lies in a file out of this process's memory.
@@ -134,18 +143,20 @@ impl Executor {
     fn run_step(&mut self, index: usize, imports: &[Values], pool: &mut Pool) {
         let start = Instant::now();
         let step = &self.program.steps[index];
-        let bulk_words = step.op.bulk_weight().map_or(0..0, |weight| weight.words());
-        self.release_weights_before(&bulk_words);
+        self.release_weights_before(&step.op.bulk_weight().map_or(0..0, |weight| weight.words()));
         let weights = self.weights.words();
+        let overlay = &self.overlay;
+        let bulk_weight = step.op.bulk_weight().map_or(&[][..], |weight| overlay.words(weight, weights));
         let (mut writable, pieces) = arena::split(&mut self.arena, &[self.places[step.output].image(0)]);
-        let memory =
-            Memory { maps: &self.program.maps, places: &self.places, arena: Readable(&pieces), image: 0, weights };
-        step.run(
-            &mut self.workspace,
-            pool,
-            Operands { memory, bulk_weight: &weights[bulk_words], imports },
-            writable[0],
-        );
+        let memory = Memory {
+            maps: &self.program.maps,
+            places: &self.places,
+            arena: Readable(&pieces),
+            image: 0,
+            weights,
+            overlay,
+        };
+        step.run(&mut self.workspace, pool, Operands { memory, bulk_weight, imports }, writable[0]);
         self.elapsed[index] += start.elapsed();
     }
 

@@ -2,8 +2,10 @@
 //!
 //! A graph is compiled once to a program (`compile`) of fused operators (`ops`), and its weights are packed once for an
 //! instruction set (`pack`). Both are stored (`store`), so a warm start reads neither the graph's shapes nor the
-//! weights. The `executor` runs a program, and the `tape` differentiates it.
+//! weights. The `executor` runs a program, and the `tape` differentiates it. Adapters leave the pack as it is, and
+//! become an `overlay` on it (`adapt`).
 
+mod adapt;
 mod arena;
 mod compile;
 mod executor;
@@ -14,6 +16,7 @@ mod network;
 mod operand;
 mod operator;
 mod ops;
+mod overlay;
 mod pack;
 mod packed;
 mod program;

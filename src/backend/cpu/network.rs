@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::adapt::OverlayRequest;
 use super::compile::Compiled;
 use super::executor::{Executor, lock};
+use super::overlay::Overlay;
 use super::runner::{self, Runner};
 use super::store::{self, Checking, PackRequest};
 use super::target::Target;
@@ -14,6 +16,7 @@ use crate::backend::network::{LayerCost, Network};
 use crate::backend::options::{DeviceOptions, Precision};
 use crate::backend::threads::SharedPool;
 use crate::bundle::{Batch, Component, Input, Output, Signature, Values};
+use crate::checkpoint::adapter::WeightChanges;
 use crate::error::{Field, message};
 use crate::progress::Progress;
 
@@ -24,7 +27,11 @@ const RELEASE_INTERVAL: Duration = Duration::from_millis(25);
 
 pub struct CpuNetwork {
     setup: Setup,
+    /// What adapters have changed in the weights.
+    changes: WeightChanges,
     runner: Runner,
+    /// The names of the constants that lie in tract's graph.
+    stock_weights: Vec<String>,
     pub(super) executor: Arc<Mutex<Executor>>,
     /// One for each input of the signature. Those of batched inputs stay empty.
     recent: Vec<RecentValues>,
@@ -79,11 +86,15 @@ impl CpuNetwork {
         let request = PackRequest { component, target, low_memory, checking, pool, progress };
         let mut weights = store::packed_weights(&request, &mut program)?;
         let executor = Arc::new(Mutex::new(Executor::new(program, weights.clone(), engine, pool, low_memory)?));
+        let initializers = model.graph.iter().flat_map(|graph| &graph.initializer);
+        let stock_weights = initializers.map(|tensor| tensor.name.clone()).collect();
         let start_runner = || Runner::new(model, signature, Some(&executor));
         let runner = if pool.threads() > 1 { weights.check_during(start_runner) } else { start_runner() }?;
         lock(&executor).weights = weights;
         Ok(Self {
+            changes: WeightChanges::default(),
             runner,
+            stock_weights,
             executor,
             recent: vec![RecentValues::default(); signature.inputs.len()],
             evaluations: 0,
@@ -175,8 +186,33 @@ impl Network for CpuNetwork {
             "if it is a bundle's own, export that to a new folder with ",
             Field::ExportPack
         ));
-        *self = Self::start(self.setup.clone(), Checking::Now, progress)?;
+        let mut restarted = Self::start(self.setup.clone(), Checking::Now, progress)?;
+        restarted.adapt(&self.setup.component, &self.changes, progress)?;
+        *self = restarted;
         self.run_releasing(&batch, outputs)
+    }
+
+    fn adapt(&mut self, component: &Component, changes: &WeightChanges, progress: &Progress) -> Result<bool> {
+        if changes.is_empty() && self.changes.is_empty() {
+            return Ok(true);
+        }
+        // It may be a mended copy of the one that the network was started from.
+        self.setup.component = component.clone();
+        let Setup { signature, target, pool, .. } = &self.setup;
+        let request = OverlayRequest { component, changes, engine: target.engine()?, pool, progress };
+        if self.stock_weights.iter().any(|name| changes.affects(name) || self.changes.affects(name)) {
+            let mut model = store::program(component, signature)?.model;
+            request.merge_stock_weights(&mut model)?;
+            self.runner = Runner::new(model, signature, Some(&self.executor))?;
+        }
+        let mut executor = lock(&self.executor);
+        // The old overlay goes first, so that the two need not fit together.
+        executor.set_overlay(Overlay::default())?;
+        let overlay = request.overlay(&executor.program)?;
+        executor.set_overlay(overlay)?;
+        self.recent.fill(RecentValues::default());
+        self.changes = changes.clone();
+        Ok(true)
     }
 
     fn batch_size(&self) -> usize {

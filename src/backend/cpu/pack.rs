@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use ndarray::{ArrayView2, ShapeBuilder};
 
 use super::guard;
+use super::operator::parameters::{Parameters, constant_values, current_values};
 use super::packed::{self, HEADER_BYTES, PackBytes, PackWriter, PackedWeights};
 use super::program::Program;
 use super::target::Target;
@@ -168,11 +169,15 @@ impl Packer<'_> {
 }
 
 /// A weight's values as `f32`, multiplied by its projection if it has one. They may be made in `scratch`.
-fn final_values<'a>(weight: &'a Weight, stored: &'a TensorMap, scratch: &'a mut Vec<f32>) -> Result<&'a [f32]> {
+pub fn final_values<'a>(
+    weight: &'a Weight,
+    stored: &'a dyn Parameters,
+    scratch: &'a mut Vec<f32>,
+) -> Result<&'a [f32]> {
     let Some(Projection { constant, transposed }) = weight.projection.as_deref() else {
-        return Ok(weight.constant.values_in(stored, scratch));
+        return Ok(current_values(weight, stored, scratch));
     };
-    let projection = constant.values(stored);
+    let projection = constant_values(constant, stored, scratch).to_vec();
     let width = projection.len().isqrt();
     // In f64, so that the order of the sums, which follows the CPU, does not show.
     let matrix = |values: &[f32], transposed: bool| {
@@ -180,7 +185,8 @@ fn final_values<'a>(weight: &'a Weight, stored: &'a TensorMap, scratch: &'a mut 
         ArrayView2::from_shape(shape, values).map(|view| view.mapv(f64::from))
     };
     let is_transposed = weight.filters().is_some_and(|filters| filters.transposed);
-    let product = matrix(&projection, *transposed)?.dot(&matrix(&weight.constant.values(stored), is_transposed)?);
+    let product =
+        matrix(&projection, *transposed)?.dot(&matrix(current_values(weight, stored, scratch), is_transposed)?);
     let in_stored_order = if is_transposed { product.t() } else { product.view() };
     scratch.clear();
     scratch.extend(in_stored_order.iter().map(|&value| value as f32));

@@ -85,14 +85,6 @@ impl Constant {
             Self::Inline(values) => values.into(),
         }
     }
-
-    /// [`Self::values`], converted into `scratch` if they are not stored as `f32`.
-    pub fn values_in<'a>(&'a self, stored: &'a TensorMap, scratch: &'a mut Vec<f32>) -> &'a [f32] {
-        match self {
-            Self::Stored(name) => stored.values_in(name, scratch),
-            Self::Inline(values) => values,
-        }
-    }
 }
 
 impl Form {

@@ -12,7 +12,7 @@ use tract_onnx::pb::{GraphProto, ModelProto, NodeProto};
 
 use crate::bundle::onnx::{self, Attribute, FLOAT, FLOAT16};
 use crate::bundle::{Ports, Scope};
-use crate::tensor::TensorMap;
+use crate::checkpoint::adapter::AdaptedTensors;
 
 /// Operators whose second input may be a layer's weights.
 const LAYERS: [&str; 4] = ["Conv", "ConvTranspose", "Gemm", "MatMul"];
@@ -23,7 +23,7 @@ const MOVING: [&str; 10] =
     ["Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Slice", "Split", "Resize", "AveragePool"];
 
 /// The converted model as a file's bytes, which hold its weights.
-pub fn encode(mut model: ModelProto, ports: &Ports, weights: &TensorMap) -> Vec<u8> {
+pub fn encode(mut model: ModelProto, ports: &Ports, weights: &AdaptedTensors) -> Vec<u8> {
     let graph = model.graph.get_or_insert_default();
     let mut rewriter = Rewriter::new(graph, ports);
     for node in std::mem::take(&mut graph.node) {
@@ -136,12 +136,12 @@ impl Rewriter {
 }
 
 /// Replaces each external tensor with its values, in each type that a node reads it in.
-fn embed_weights(graph: &mut GraphProto, weights: &TensorMap) {
+fn embed_weights(graph: &mut GraphProto, weights: &AdaptedTensors) {
     let read: HashSet<&str> = graph.node.iter().flat_map(onnx::reads).collect();
     let external: Vec<_> = graph.initializer.extract_if(.., |tensor| onnx::is_external(tensor)).collect();
     let mut scratch = Vec::new();
     for tensor in external {
-        let shape = weights.shape(&tensor.name);
+        let shape = weights.base.shape(&tensor.name);
         let values = weights.values_in(&tensor.name, &mut scratch);
         let half_name = half_name(&tensor.name);
         if read.contains(half_name.as_str()) {
@@ -151,6 +151,6 @@ fn embed_weights(graph: &mut GraphProto, weights: &TensorMap) {
         if read.contains(tensor.name.as_str()) {
             graph.initializer.push(onnx::tensor(&tensor.name, FLOAT, shape, values));
         }
-        weights.release();
+        weights.base.release();
     }
 }

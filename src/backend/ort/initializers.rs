@@ -1,4 +1,4 @@
-//! Gives ONNX Runtime the weights of a cached bundle, which lie in its checkpoint's files.
+//! Gives ONNX Runtime the weights of a cached bundle, which lie in its checkpoint's files, and those that adapters change.
 //!
 //! ONNX Runtime opens no file outside a graph's own folder, and a graph with its weights inside cannot pass
 //! protobuf's limit of 2 GB. So each weight is handed over from our mapping, as an external initialiser.
@@ -15,15 +15,15 @@ use ort::session::Session;
 use ort::session::builder::SessionBuilder;
 use ort::value::{DynValue, DynValueRef, PrimitiveTensorElementType, Tensor, TensorRef};
 use prost::Message;
-use tract_onnx::pb::TensorProto;
 
 use crate::bundle::{Component, onnx, weight_name};
-use crate::tensor::{DType, MappedTensor, TensorMap};
+use crate::checkpoint::adapter::AdaptedTensors;
+use crate::tensor::{DType, MappedTensor};
 
 /// A weight as ONNX Runtime takes it.
 enum Initializer<'a> {
     View(DynValueRef<'a>),
-    /// For a tensor that is not aligned in its file. That may be all of them, so they cannot go into the graph.
+    /// For a tensor that is changed, or is not aligned in its file. That may be all of them, so they cannot go into the graph.
     Copy(DynValue),
 }
 
@@ -57,19 +57,33 @@ impl<'a> Initializer<'a> {
 
 /// Makes a session of a component's stored graph, with its external tensors taken from `weights`.
 #[allow(unsafe_code)]
-pub fn commit_with_weights(mut builder: SessionBuilder, component: &Component, weights: &TensorMap) -> Result<Session> {
-    let model = component.stored_graph()?;
-    let stored = model.graph.iter().flat_map(|graph| &graph.initializer);
+pub fn commit_with_weights(
+    mut builder: SessionBuilder,
+    component: &Component,
+    weights: &AdaptedTensors,
+) -> Result<Session> {
+    let mut model = component.stored_graph()?;
+    let graph = model.graph.get_or_insert_default();
     // ONNX Runtime drops a tensor that no node reads, such as a codebook, and then refuses a value for it.
-    let read: HashSet<&str> = model.graph.iter().flat_map(|graph| &graph.node).flat_map(onnx::reads).collect();
-    let is_wanted = |tensor: &TensorProto| onnx::is_external(tensor) && read.contains(tensor.name.as_str());
+    let read: HashSet<&str> = graph.node.iter().flat_map(onnx::reads).collect();
     let mut names = Vec::new();
     let mut values = Vec::new();
-    for tensor in stored.filter(|tensor| is_wanted(tensor)) {
+    for tensor in &mut graph.initializer {
+        if !onnx::is_external(tensor) || !read.contains(tensor.name.as_str()) {
+            continue;
+        }
         let name = weight_name(tensor);
-        let weight = weights.get(name).with_context(|| format!("the weights lack the tensor `{name}`"))?;
+        let weight = weights.base.get(name).with_context(|| format!("the weights lack the tensor `{name}`"))?;
         names.push(CString::new(tensor.name.as_str())?);
-        values.push(Initializer::new(weight)?);
+        values.push(match weights.changed_values(name) {
+            Some(changed) => {
+                // A narrower type would round the change away. The cast that follows one then does nothing.
+                tensor.data_type = onnx::FLOAT;
+                weights.base.release();
+                Initializer::Copy(Tensor::from_array((weight.shape(), changed))?.into_dyn())
+            }
+            None => Initializer::new(weight)?,
+        });
     }
     let name_pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
     let value_pointers: Vec<_> = values.iter().map(Initializer::ptr).collect();

@@ -15,9 +15,9 @@ use super::providers::{self, ProviderSettings};
 use super::{builder, half, initializers, log};
 use crate::backend::options::{Backend, DeviceOptions, Precision};
 use crate::bundle::{Component, Signature, TensorSpec, names, onnx};
+use crate::checkpoint::adapter::{AdaptedTensors, WeightChanges};
 use crate::error::{Field, message, require};
 use crate::progress::Progress;
-use crate::tensor::TensorMap;
 
 /// A GPU is kept busy by about this many pixels at once.
 const BATCH_PIXELS: usize = 1 << 16;
@@ -27,7 +27,7 @@ pub struct Loader<'a> {
     pub runtime: &'static Runtime,
     /// Half or f32.
     pub precision: Precision,
-    pub weights: TensorMap,
+    pub weights: AdaptedTensors,
     component: &'a Component,
     signature: &'a Signature,
     options: &'a DeviceOptions,
@@ -44,6 +44,7 @@ struct DeclaredInput<'a> {
 impl<'a> Loader<'a> {
     pub fn new(
         component: &'a Component,
+        changes: &WeightChanges,
         signature: &'a Signature,
         count: usize,
         options: &'a DeviceOptions,
@@ -56,7 +57,7 @@ impl<'a> Loader<'a> {
         let graph = component.graph()?.graph.unwrap_or_default();
         providers::check_graph(backend, &graph)?;
         // ONNX Runtime may open the weights itself, wherever the graph says that they are, so they are checked here.
-        let weights = component.weights()?;
+        let weights = AdaptedTensors { base: component.weights()?, changes: changes.clone() };
         let inputs = declared_inputs(&graph, signature).with_context(|| component.damaged_graph())?;
 
         let has_fixed_batch = inputs.iter().any(|input| input.dims.first().and_then(onnx::fixed_size).is_some());
@@ -67,9 +68,10 @@ impl<'a> Loader<'a> {
     /// The name of the folder for its TensorRT engine.
     pub fn engine_name(&self) -> Result<String> {
         let Self { signature, batch_size, precision, runtime, .. } = self;
+        let changes = self.weights.changes.key();
         engines::folder_name(
             self.component,
-            &format!("{signature:?} {batch_size} {precision} {runtime} {}", ort::info()),
+            &format!("{signature:?} {batch_size} {precision} {runtime} {}{changes}", ort::info()),
         )
     }
 
@@ -105,7 +107,7 @@ impl<'a> Loader<'a> {
         let session = self
             .commit(self.builder(engine_folder)?)
             .with_context(|| message!(Field::Backend, " {backend} cannot run ", path.display()))?;
-        self.weights.release();
+        self.weights.base.release();
         self.component.check_unchanged()?;
         if backend.is_nvidia() {
             let cuda_session =
@@ -137,7 +139,7 @@ impl<'a> Loader<'a> {
         if self.precision == Precision::Half {
             let model = half::encode(component.graph()?, &component.info.ports, &self.weights);
             Ok(builder.commit_from_memory(&model)?)
-        } else if component.is_self_contained() {
+        } else if component.is_self_contained() && self.weights.changes.is_empty() {
             Ok(builder.commit_from_file(component.graph_path())?)
         } else {
             initializers::commit_with_weights(builder, component, &self.weights)

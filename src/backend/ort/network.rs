@@ -9,6 +9,7 @@ use super::log;
 use crate::backend::network::Network;
 use crate::backend::options::{Backend, DeviceOptions, Precision};
 use crate::bundle::{Component, Input, Output, Signature, names};
+use crate::checkpoint::adapter::WeightChanges;
 use crate::progress::Progress;
 use crate::tensor::TensorMap;
 
@@ -20,15 +21,16 @@ struct OrtNetwork {
     _weights: TensorMap,
 }
 
-/// Starts a component with this signature, for about `count` images at a time.
+/// Starts a component with these changes merged into its weights, for about `count` images at a time.
 pub fn load(
     component: &Component,
+    changes: &WeightChanges,
     signature: &Signature,
     count: usize,
     options: &DeviceOptions,
     progress: &Progress,
 ) -> Result<Box<dyn Network + Send>> {
-    let loader = Loader::new(component, signature, count, options)?;
+    let loader = Loader::new(component, changes, signature, count, options)?;
     let binding = if options.backend == Backend::Tensorrt {
         let engine = EngineFolder::find(&component.folder, &loader.engine_name()?)?;
         loader.start_with_engine(engine, progress)?
@@ -39,7 +41,7 @@ pub fn load(
         binding,
         precision: loader.precision,
         device: loader.runtime.to_string(),
-        _weights: loader.weights,
+        _weights: loader.weights.base,
     }))
 }
 
@@ -53,7 +55,7 @@ pub fn pack_tensorrt(
 ) -> Result<()> {
     let options = DeviceOptions { backend: Backend::Tensorrt, precision, ..Default::default() };
     options.check()?;
-    let loader = Loader::new(component, signature, count, &options)?;
+    let loader = Loader::new(component, &WeightChanges::default(), signature, count, &options)?;
     let engine = EngineFolder::within(&component.folder.join(names::PACKED), &loader.engine_name()?)?;
     loader.start_with_engine(engine, progress).map(drop)
 }

@@ -9,12 +9,12 @@ use super::preconditioner::Preconditioner;
 use super::rebase::rebase;
 use super::unrolled::{TIME_DELTA, UnrolledSolver};
 use crate::backend::cpu::tape::{Tape, TapeOptions};
+use crate::checkpoint::adapter::AdaptedTensors;
 use crate::error::{Field, message};
 use crate::pipeline::Session;
 use crate::process::Schedule;
 use crate::progress::{Progress, Stage};
 use crate::sampler::FittedSolver;
-use crate::tensor::TensorMap;
 use crate::tune::teacher::Teacher;
 
 const BATCH_SIZE: usize = 8;
@@ -31,7 +31,7 @@ const MEASURED_TRAJECTORIES: usize = 4 * BATCH_SIZE;
 /// A model's denoiser, ready to be differentiated with respect to its inputs.
 pub struct Refiner {
     tape: Tape,
-    network_weights: TensorMap,
+    network_weights: AdaptedTensors,
     schedule: Schedule,
     progress: Progress,
 }
@@ -50,7 +50,7 @@ impl Refiner {
         let denoiser = session.bundle().denoiser();
         Ok(Self {
             tape: Tape::new(denoiser, &session.denoiser_signature(None)?, session.device(), &options)?,
-            network_weights: denoiser.weights()?,
+            network_weights: AdaptedTensors { base: denoiser.weights()?, changes: session.denoiser_changes() },
             schedule: session.model().schedule.clone(),
             progress: session.progress().clone(),
         })

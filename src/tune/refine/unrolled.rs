@@ -8,9 +8,9 @@ use nalgebra::DVector;
 use crate::backend::cpu::tape::Tape;
 use crate::bundle::Input;
 use crate::bundle::names::{PREDICTION, SAMPLE, TIMESTEP};
+use crate::checkpoint::adapter::AdaptedTensors;
 use crate::process::{Basis, Mix, Schedule};
 use crate::sampler::{FittedSolver, add_scaled};
-use crate::tensor::TensorMap;
 use crate::tune::inner_products::dot;
 use crate::tune::student::LEADING_TERMS;
 use crate::tune::teacher::Teacher;
@@ -49,7 +49,7 @@ pub struct UnrolledSolver<'a> {
     pub clean_mixes: Vec<Mix>,
     pub teacher: &'a Teacher,
     tape: Tape,
-    network_weights: TensorMap,
+    network_weights: AdaptedTensors,
     basis: Basis,
     /// The coefficients of the mean image.
     mean: Vec<f32>,
@@ -66,7 +66,7 @@ impl<'a> UnrolledSolver<'a> {
         teacher: &'a Teacher,
         schedule: &Schedule,
         tape: Tape,
-        network_weights: TensorMap,
+        network_weights: AdaptedTensors,
     ) -> Result<Self> {
         let basis = Basis::new(teacher.shape(), &solver.bands)?;
         let mean = solver.mean_coefficients(&basis)?;

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use crate::backend::cpu::arena::{self, Place, Readable};
 use crate::backend::cpu::operand::{MapId, Operand, Order};
+use crate::backend::cpu::overlay::Overlay;
 use crate::backend::cpu::weight::ByChannel;
 use crate::bundle::Values;
 use crate::kernels::{AlignedBuffer, Engine, InputMap, Pool};
@@ -67,6 +68,7 @@ pub struct Memory<'a> {
     pub image: usize,
     /// What the weights' `words` index.
     pub weights: &'a [f32],
+    pub overlay: &'a Overlay,
 }
 
 impl<'a> Memory<'a> {
@@ -82,7 +84,7 @@ impl<'a> Memory<'a> {
 
     pub fn by_channel(self, values: &ByChannel) -> &'a [f32] {
         match values {
-            ByChannel::Weight(weight) => &self.weights[weight.words()],
+            ByChannel::Weight(weight) => self.overlay.words(weight, self.weights),
             ByChannel::Map(map) => self.values(*map),
         }
     }

@@ -1,6 +1,7 @@
-//! Where a differentiated pass gets its weights from.
+//! Where weights come from, when they are packed or read by a differentiated pass.
 
 use crate::backend::cpu::weight::{Constant, Weight};
+use crate::checkpoint::adapter::AdaptedTensors;
 use crate::tensor::TensorMap;
 
 /// The weights that a pass reads.
@@ -18,8 +19,22 @@ impl Parameters for TensorMap {
     }
 }
 
+impl Parameters for AdaptedTensors {
+    fn values<'a>(&'a self, name: &str, scratch: &'a mut Vec<f32>) -> &'a [f32] {
+        self.values_in(name, scratch)
+    }
+}
+
 pub fn current_values<'a>(weight: &'a Weight, parameters: &'a dyn Parameters, scratch: &'a mut Vec<f32>) -> &'a [f32] {
-    match &weight.constant {
+    constant_values(&weight.constant, parameters, scratch)
+}
+
+pub fn constant_values<'a>(
+    constant: &'a Constant,
+    parameters: &'a dyn Parameters,
+    scratch: &'a mut Vec<f32>,
+) -> &'a [f32] {
+    match constant {
         Constant::Stored(name) => parameters.values(name, scratch),
         Constant::Inline(values) => values,
     }

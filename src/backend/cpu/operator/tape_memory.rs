@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::forward::{Memory, add_to};
 use crate::backend::cpu::arena::{self, Place, Readable};
 use crate::backend::cpu::operand::{MapId, Operand};
+use crate::backend::cpu::overlay::Overlay;
 use crate::backend::cpu::weight::{ByChannel, Form, Weight};
 use crate::kernels::gradient::GradientTarget;
 use crate::kernels::{AlignedBuffer, padded};
@@ -116,8 +117,14 @@ impl TapeMemory {
             for (&map, values) in inputs.iter().zip(&mut slices) {
                 targets.insert(map, GradientTarget { values, accumulate: self.has_gradient[map] });
             }
-            let memory =
-                Memory { maps: &self.maps, places: &self.places, arena: readable, image, weights: &self.vectors };
+            let memory = Memory {
+                maps: &self.maps,
+                places: &self.places,
+                arena: readable,
+                image,
+                weights: &self.vectors,
+                overlay: Overlay::none(),
+            };
             images.push(Image { memory, output_gradient: readable.get(self.gradients[output].image(image)), targets });
         }
         inputs.iter().for_each(|&map| self.has_gradient[map] = true);

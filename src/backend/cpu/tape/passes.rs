@@ -18,6 +18,7 @@ use crate::backend::cpu::operator::parameters::{self, Parameters};
 use crate::backend::cpu::operator::tape_memory::{TapeMemory, TensorGradients};
 use crate::backend::cpu::operator::workers::Workers;
 use crate::backend::cpu::ops::Op;
+use crate::backend::cpu::overlay::Overlay;
 use crate::backend::cpu::program::Program;
 use crate::backend::cpu::runner::{self, Runner};
 use crate::backend::cpu::step::{Dependence, Step};
@@ -188,7 +189,14 @@ impl Tape {
         let (writable, pieces) = arena::split(arena, &ranges);
         let mut images: Vec<_> = writable.into_iter().enumerate().collect();
         self.workers.for_each(&mut images, |worker, (image, out)| {
-            let memory = Memory { maps, places, arena: Readable(&pieces), image: *image, weights: vectors };
+            let memory = Memory {
+                maps,
+                places,
+                arena: Readable(&pieces),
+                image: *image,
+                weights: vectors,
+                overlay: Overlay::none(),
+            };
             let operands = Operands { memory, bulk_weight, imports: &self.imports[*image] };
             step.run(&mut worker.workspace, &mut worker.pool, operands, out);
         });

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::trained::{self, Trained};
 use crate::backend::cpu::operator::backward::BackwardSizing;
 use crate::backend::cpu::operator::filter_packer::{FilterPacker, KeptFactors, Layer};
+use crate::backend::cpu::operator::parameters::current_values;
 use crate::backend::cpu::operator::workers::{BackwardScratch, Worker, Workers, divides_well};
 use crate::backend::cpu::program::Program;
 use crate::backend::cpu::step::Step;
@@ -28,7 +29,7 @@ pub fn filter_packer(program: &Program, stored: &TensorMap, trained: &Trained, l
     for step in &program.steps {
         let Some(weight) = step.op.bulk_weight() else { continue };
         // `f32` has no balancing factors, so it need not read the weights for them.
-        let values = if layout.encoding.is_scaled() { weight.constant.values_in(stored, &mut converted) } else { &[] };
+        let values = if layout.encoding.is_scaled() { current_values(weight, stored, &mut converted) } else { &[] };
         for (layer, filters) in packed_layers(step) {
             factors.offer(layer, filters.packed_factors(layout, values), trained::is_trained(weight, trained));
             packed_len = packed_len.max(filters.packed_len(layout));

@@ -1,28 +1,17 @@
-"""What lies beside a model's tensors and changes its image: an adapter's scale, and added tokens."""
+"""Tokens that have been added to a model's vocabulary."""
 
 import json
 import shutil
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import transformers
 
 import pipelines
-from common import generate, notes, psnr
-from networks import edit_json
+from common import generate, psnr
 
 OPTIONS = ["-m", "model", "--sampler", "ddim", "--spacing", "leading", "--steps", 2, "-s", 3, "--precision", "f32"]
-SCALES = [
-    {},
-    {"use_rslora": True},
-    {"rank_pattern": {"to_v": 2}, "alpha_pattern": {"attn2.to_v": 3, "to_out.0": 1}},
-]
-
-
-def lora(targets=("to_q", "to_v", "to_out.0"), **more):
-    return peft.LoraConfig(r=4, lora_alpha=10, target_modules=list(targets), init_lora_weights=False, **more)
 
 
 def image(made, prompt="the cat"):
@@ -34,41 +23,6 @@ def made():
     pipeline = pipelines.pipeline("small-1")
     pipeline.save_pretrained("model")
     return pipeline
-
-
-@pytest.mark.parametrize("scale", SCALES)
-def test_an_adapter_has_the_scale_that_peft_saved_beside_it(binary, made, scale):
-    peft.get_peft_model(made.unet, lora(**scale)).save_pretrained("adapter")
-    expected = image(made)
-    for path in ("adapter", "adapter/adapter_model.safetensors"):
-        assert psnr(generate(binary, *OPTIONS, "-p", "the cat", "--lora", path), expected) >= 80
-    edit_json(Path("adapter/adapter_config.json"), lora_alpha=4)
-    assert psnr(generate(binary, *OPTIONS, "-p", "the cat", "--lora", "adapter"), expected) < 60
-
-
-@pytest.mark.parametrize("scale", SCALES)
-def test_an_adapter_has_the_scale_that_diffusers_saved_within_it(binary, made, scale):
-    made.unet.add_adapter(lora(**scale))
-    made.unet.save_lora_adapter("adapter")
-    assert psnr(generate(binary, *OPTIONS, "-p", "the cat", "--lora", "adapter"), image(made)) >= 80
-
-
-def test_peft_s_adapter_for_the_text_encoder(binary, made):
-    peft.get_peft_model(made.text_encoder, lora(["q_proj", "v_proj"])).save_pretrained("adapter")
-    assert psnr(generate(binary, *OPTIONS, "-p", "the cat", "--lora", "adapter"), image(made)) >= 80
-
-
-def test_an_adapter_s_settings_that_are_missing_or_do_not_fit(binary, made, refused):
-    peft.get_peft_model(made.unet, lora()).save_pretrained("adapter")
-    command, config = ["generate", *OPTIONS, "-p", "", "--lora", "adapter"], Path("adapter/adapter_config.json")
-    saved = config.read_text()
-    for changes in ({"r": 8}, {"lora_alpha": float("nan")}, {"init_lora_weights": "pissa"}, {"peft_type": "LOHA"}):
-        edit_json(config, **changes)
-        refused(command, [*changes, "adapter"])
-        config.write_text(saved)
-    config.unlink()
-    for _ in range(2):
-        assert "alpha is assumed" in notes(binary, *command, "-o", "out.npy")
 
 
 def keep_only(form, words):

@@ -1,0 +1,35 @@
+//! What adapters lay over a program's packed weights, which stay as they are.
+
+use std::collections::BTreeMap;
+
+use super::weight::Weight;
+use crate::kernels::AlignedBuffer;
+
+/// Its entries are known by where their weights start in the pack.
+#[derive(Default)]
+pub struct Overlay(BTreeMap<usize, Patch>);
+
+pub enum Patch {
+    /// The weight with the changes merged in, packed as it is in the pack.
+    Merged(AlignedBuffer),
+}
+
+impl Overlay {
+    pub fn none() -> &'static Self {
+        static NONE: Overlay = Overlay(BTreeMap::new());
+        &NONE
+    }
+
+    pub fn insert(&mut self, weight: &Weight, patch: Patch) {
+        self.0.insert(weight.words().start, patch);
+    }
+
+    /// A weight's packed words: those that replace it, or else its own in `pack`.
+    pub fn words<'a>(&'a self, weight: &Weight, pack: &'a [f32]) -> &'a [f32] {
+        let words = weight.words();
+        match self.0.get(&words.start) {
+            Some(Patch::Merged(merged)) => &merged[..words.len()],
+            _ => &pack[words],
+        }
+    }
+}
