@@ -72,6 +72,14 @@ def factors(layer, outputs, inputs, rank=4):
     return {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": torch.randn(outputs, rank) / 4}
 
 
+def merge_random_lora(module, name):
+    """Changes a module's weights, and returns the LoRA's tensors under this name."""
+    tensors = factors(name, len(module.weight), module.weight[0].numel())
+    down, up = tensors.values()
+    module.weight.data += (up @ down).view_as(module.weight)
+    return tensors
+
+
 @torch.no_grad()
 def stir(network, is_adapter_s):
     """Gives an adapter's parameters other values than their first, which mostly change nothing."""
@@ -140,6 +148,12 @@ def test_each_method_of_peft(binary, made, check, method):
     assert psnr(ours(binary, "adapter", more=["--backend", "ort"]), image(made)) >= 80
 
 
+LYCORIS_PRESET = """
+enable_conv = true
+unet_target_module = ["Transformer2DModel", "ResnetBlock2D", "Downsample2D", "Upsample2D"]
+unet_target_name = ["conv_in", "conv_out", "time_embedding.linear_1"]
+text_encoder_target_module = ["CLIPAttention", "CLIPMLP"]
+"""
 LYCORIS_METHODS = [
     {"algo": "locon", "use_tucker": True, "train_norm": True},
     {"algo": "locon", "dora_wd": True},
@@ -153,9 +167,10 @@ LYCORIS_METHODS = [
 
 @pytest.mark.parametrize("method", LYCORIS_METHODS, ids=str)
 def test_each_method_of_lycoris(made, check, method):
-    network = lycoris.kohya.create_network(
-        1.0, 3, 2, None, made.text_encoder, made.unet, conv_dim=2, conv_alpha=1, **method
-    )
+    # Its own preset for all layers names the time embedding twice, and then fails.
+    Path("preset.toml").write_text(LYCORIS_PRESET)
+    options = {"preset": "preset.toml", "conv_dim": 2, "conv_alpha": 1} | method
+    network = lycoris.kohya.create_network(1.0, 3, 2, None, made.text_encoder, made.unet, **options)
     network.apply_to(made.text_encoder, made.unet, True, True)
     stir(network, lambda _: True)
     network.save_weights("adapter.safetensors", torch.float32, {})
@@ -191,13 +206,12 @@ def compatible_layer(layer):
 
 
 def test_every_spelling_gives_diffusers_image(binary, made, check):
-    layers = {"unet." + CROSS_KEY: (40, 20), "unet." + CROSS_KEY.replace("to_k", "to_out.0"): (40, 40)}
-    layers |= {f"text_encoder.text_model.encoder.layers.1.self_attn.{name}_proj": (20, 20) for name in ("q", "out")}
-    tensors = {key: value for layer, shape in layers.items() for key, value in factors(layer, *shape).items()}
+    layers = ["unet." + CROSS_KEY, "unet." + CROSS_KEY.replace("to_k", "to_out.0")]
+    layers += [f"text_encoder.text_model.encoder.layers.1.self_attn.{name}_proj" for name in ("q", "out")]
+    tensors = {}
     for layer in layers:
         network, path = layer.replace("text_model.", "").split(".", 1)
-        weight = getattr(made, network).get_submodule(path).weight
-        weight.data += tensors[f"{layer}.lora_B.weight"] @ tensors[f"{layer}.lora_A.weight"]
+        tensors |= merge_random_lora(getattr(made, network).get_submodule(path), layer)
     save_file(tensors, "peft.safetensors")
     check("peft.safetensors")
 
@@ -223,6 +237,24 @@ def test_every_spelling_gives_diffusers_image(binary, made, check):
     Path("old").mkdir()
     torch.save(spelt(attention_processor), "old/pytorch_lora_weights.bin")
     assert np.array_equal(ours(binary, "old"), expected)
+
+
+def test_kohya_s_layers_may_have_the_names_of_a_single_file(made, check):
+    tensors = {}
+    for original, layer in [
+        (
+            "input_blocks_1_1_transformer_blocks_0_attn2_to_k",
+            "down_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k",
+        ),
+        ("input_blocks_3_0_op", "down_blocks.0.downsamplers.0.conv"),
+        ("middle_block_2_emb_layers_1", "mid_block.resnets.1.time_emb_proj"),
+        ("output_blocks_0_0_in_layers_2", "up_blocks.0.resnets.0.conv1"),
+        ("output_blocks_2_1_conv", "up_blocks.0.upsamplers.0.conv"),
+        ("time_embed_2", "time_embedding.linear_2"),
+    ]:
+        tensors |= merge_random_lora(made.unet.get_submodule(layer), f"lora_unet_{original}")
+    save_file(tensors, "adapter.safetensors")
+    check("adapter.safetensors")
 
 
 def test_stacked_adapters_at_their_strengths_on_every_back_end(binary, made, check):
@@ -272,9 +304,7 @@ def test_an_adapter_reaches_weights_that_no_fused_layer_has_as_they_are(binary, 
     save_pipeline(model, Path("model"), diffusers.DDIMScheduler())
     tensors = {}
     for layer in layers:
-        weight = model.get_submodule(layer).weight
-        tensors |= factors(layer, *weight.shape)
-        weight.data += tensors[f"{layer}.lora_B.weight"] @ tensors[f"{layer}.lora_A.weight"]
+        tensors |= merge_random_lora(model.get_submodule(layer), layer)
     save_file(tensors, "adapter.safetensors")
     expected = sample(model, diffusers.DDIMScheduler(), 2, 3)
     options = ["-m", "model", *DDIM, "--precision", "f32"]

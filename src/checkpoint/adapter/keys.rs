@@ -1,8 +1,6 @@
 //! What a key of an adapter's file stands for, in the spellings of PEFT, diffusers, kohya and LyCORIS.
 
-use crate::bundle::names::{DENOISER, TEXT_ENCODER};
-
-pub const SECOND_TEXT_ENCODER: &str = "text_2";
+use crate::bundle::names::{DENOISER, SECOND_TEXT_ENCODER, TEXT_ENCODER};
 
 /// What PEFT puts before every layer's name.
 pub const PEFT_PREFIX: &str = "base_model.model.";

@@ -2,8 +2,8 @@
 
 use strum::Display;
 
-use super::keys::{Factor, Key, Part, SECOND_TEXT_ENCODER};
-use crate::bundle::names::DENOISER;
+use super::keys::{Factor, Key, Part};
+use crate::bundle::names::{DENOISER, SECOND_TEXT_ENCODER};
 use crate::checkpoint::TensorFile;
 
 /// The end of the flat name of a layer that reads the prompt's context.
@@ -98,6 +98,11 @@ impl std::fmt::Display for Kind {
         write!(formatter, "a {} adapter", self.method)?;
         self.likely_architecture().map_or(Ok(()), |architecture| write!(formatter, " for {architecture}"))
     }
+}
+
+/// What the file is, such as "a LoRA adapter for SDXL". `None` if it is no adapter.
+pub fn describe(file: &TensorFile) -> Option<String> {
+    Kind::of(file).map(|kind| kind.to_string())
 }
 
 /// What a file that is no adapter is, and what to do with it.

@@ -13,6 +13,7 @@ use super::kind::{Architecture, CONTEXT_READER};
 use super::layer::Layer;
 use crate::bundle::names::DENOISER;
 use crate::bundle::{Bundle, Component, onnx};
+use crate::checkpoint::ldm_names;
 
 /// An adapter that is known to fit a model.
 pub struct MatchedAdapter {
@@ -97,6 +98,9 @@ struct Tensor {
 #[derive(Default)]
 struct Tensors {
     by_flat_name: BTreeMap<String, Tensor>,
+    /// diffusers' flat name of each of a U-Net's layers, by the one that it has in a single file. kohya's adapters for
+    /// SDXL have those.
+    by_original_name: BTreeMap<String, String>,
 }
 
 impl Tensors {
@@ -106,11 +110,14 @@ impl Tensors {
         for tensor in initializers.into_iter().filter(onnx::is_external) {
             by_flat_name.insert(flat_name(&tensor.name), Tensor { shape: onnx::shape(&tensor)?, name: tensor.name });
         }
-        Ok(Self { by_flat_name })
+        let layers = ldm_names::unet_layers(by_flat_name.values().map(|tensor| tensor.name.as_str()));
+        let by_original_name = layers.iter().map(|(original, layer)| (flat_name(original), flat_name(layer))).collect();
+        Ok(Self { by_flat_name, by_original_name })
     }
 
     /// A layer's `weight` or `bias`.
     fn find(&self, layer: &str, tensor: &str) -> Option<&Tensor> {
+        let layer = self.by_original_name.get(layer).map_or(layer, String::as_str);
         self.by_flat_name.get(&format!("{layer}_{tensor}"))
     }
 

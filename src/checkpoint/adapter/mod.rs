@@ -18,6 +18,7 @@ mod source;
 mod write;
 
 pub use changes::{AdaptedTensors, WeightChanges};
+pub use kind::describe;
 pub use matrix::Factors;
 pub use set::AdapterSet;
 pub use source::Adapter;
