@@ -1,4 +1,7 @@
 //! Turns adapters' changes into an overlay for a packed program.
+//!
+//! A low-rank change to a fused layer becomes a branch beside it, which needs none of the model's own weights unless it
+//! is a DoRA. Any other change is merged into its one tensor, which is packed again in memory.
 
 use anyhow::{Context, Result, ensure};
 use tract_onnx::pb::ModelProto;
@@ -11,8 +14,9 @@ use super::weight::{self, Constant, Form, Weight};
 use crate::backend::threads::{SharedPool, start_pool};
 use crate::bundle::{Component, onnx};
 use crate::checkpoint::adapter::{AdaptedTensors, WeightChanges};
-use crate::kernels::{AlignedBuffer, Engine, Pool, UnpackedWeights};
+use crate::kernels::{AlignedBuffer, Branch, Engine, Pool, UnpackedWeights};
 use crate::progress::Progress;
+use crate::tensor::TensorMap;
 
 pub struct OverlayRequest<'a> {
     pub component: &'a Component,
@@ -36,10 +40,16 @@ struct Job<'a> {
 }
 
 impl OverlayRequest<'_> {
-    /// `program` has been laid out for the engine.
-    pub fn overlay(&self, program: &Program) -> Result<Overlay> {
+    /// `pack` holds the weights of `program`, laid out for the engine.
+    pub fn overlay(&self, program: &Program, pack: &[f32]) -> Result<Overlay> {
         let changed = program.weights().filter(|weight| self.affects(weight));
         let mut jobs: Vec<Job> = changed.map(|weight| Job { weight, patch: Ok(None) }).collect();
+        let base = if self.changes.has_magnitudes() { self.tensors()?.base } else { TensorMap::default() };
+        self.run(&mut jobs, |worker, weight| {
+            let branch = self.branch(worker, weight, &pack[weight.words()], &base);
+            base.release();
+            Ok(branch.map(Patch::Branch))
+        })?;
         if jobs.iter().any(Job::is_open) {
             let tensors = self.tensors()?;
             self.run(&mut jobs, |worker, weight| {
@@ -68,6 +78,12 @@ impl OverlayRequest<'_> {
             }
         }
         Ok(())
+    }
+
+    fn branch(&self, worker: &mut Worker, weight: &Weight, packed: &[f32], base: &TensorMap) -> Option<Branch> {
+        let filters = weight.filters().filter(|_| weight.projection.is_none())?;
+        let change = self.changes.low_rank(weight.name()?, base)?;
+        Branch::pack(filters, packed, change, self.engine, &mut worker.pool, &mut worker.scratch)
     }
 
     fn affects(&self, weight: &Weight) -> bool {

@@ -10,6 +10,7 @@ use anyhow::Result;
 use super::arena::{self, LiveRange, Place, Readable};
 use super::operand::MapId;
 use super::operator::forward::{Memory, Operands, Workspace};
+use super::ops::Op;
 use super::overlay::Overlay;
 use super::packed::PackedWeights;
 use super::program::Program;
@@ -96,6 +97,14 @@ impl Executor {
 
     /// The steps whose results are kept must then run again.
     pub fn set_overlay(&mut self, overlay: Overlay) -> Result<()> {
+        let engine = self.workspace.engine;
+        for step in &self.program.steps {
+            let Op::Conv(op) = &step.op else { continue };
+            let scratch_len = op.conv.scratch_len_with(overlay.branch(&op.weights), engine, self.pool.threads());
+            if scratch_len > self.workspace.scratch.len() {
+                self.workspace.scratch = arena::allocate(scratch_len)?;
+            }
+        }
         self.overlay = overlay;
         Ok(())
     }

@@ -208,7 +208,7 @@ impl Network for CpuNetwork {
         let mut executor = lock(&self.executor);
         // The old overlay goes first, so that the two need not fit together.
         executor.set_overlay(Overlay::default())?;
-        let overlay = request.overlay(&executor.program)?;
+        let overlay = request.overlay(&executor.program, executor.weights.words())?;
         executor.set_overlay(overlay)?;
         self.recent.fill(RecentValues::default());
         self.changes = changes.clone();

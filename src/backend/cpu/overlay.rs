@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::weight::Weight;
-use crate::kernels::AlignedBuffer;
+use crate::kernels::{AlignedBuffer, Branch};
 
 /// Its entries are known by where their weights start in the pack.
 #[derive(Default)]
 pub struct Overlay(BTreeMap<usize, Patch>);
 
 pub enum Patch {
+    /// A low-rank change, which is computed beside the layer.
+    Branch(Branch),
     /// The weight with the changes merged in, packed as it is in the pack.
     Merged(AlignedBuffer),
 }
@@ -22,6 +24,10 @@ impl Overlay {
 
     pub fn insert(&mut self, weight: &Weight, patch: Patch) {
         self.0.insert(weight.words().start, patch);
+    }
+
+    pub fn branch(&self, filters: &Weight) -> Option<&Branch> {
+        if let Patch::Branch(branch) = self.0.get(&filters.words().start)? { Some(branch) } else { None }
     }
 
     /// A weight's packed words: those that replace it, or else its own in `pack`.

@@ -7,6 +7,7 @@ use ndarray::{Array1, Axis, concatenate};
 
 use super::delta::{Delta, LowRankDelta};
 use crate::bundle::cache;
+use crate::kernels::LowRankChange;
 use crate::tensor::{TensorMap, WeightsHash};
 
 /// One adapter's changes to a component, by the name of the tensor that each is for.
@@ -23,17 +24,6 @@ pub struct WeightChanges {
 struct Weighted {
     deltas: Arc<Deltas>,
     strength: f32,
-}
-
-/// Adapted weights as `diag(gains) · W + up · down`, where W is the model's own.
-pub struct LowRankChange {
-    /// `[rank][inputs]`.
-    pub down: Vec<f32>,
-    /// `[outputs][rank]`.
-    pub up: Vec<f32>,
-    pub rank: usize,
-    /// One for each output, unless they are all 1.
-    pub gains: Option<Vec<f32>>,
 }
 
 impl WeightChanges {

@@ -67,7 +67,7 @@ fn reciprocal(energy: f32) -> f32 {
 
 /// The sum of each square times its normaliser. It has a fixed number of partial sums, so that it is vectorised and yet
 /// gives the same bits on every CPU.
-fn weighted_squares(values: &[f32], normalisers: &[f32]) -> f32 {
+pub(super) fn weighted_squares(values: &[f32], normalisers: &[f32]) -> f32 {
     const LANES: usize = 16;
     let mut sums = [0.0; LANES];
     let (groups, rest) = values.as_chunks::<LANES>();

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use super::branch::{Branch, Hidden};
 use super::epilogue::Epilogue;
 use super::layer::Conv;
+use crate::kernels::buffer::padded;
 use crate::kernels::engine::Engine;
 use crate::kernels::layout::Word;
 use crate::kernels::prologue::Input;
@@ -38,11 +40,18 @@ pub struct Blocking {
     pub width: usize,
     /// The words of a block's encoded rows.
     pub rows_len: usize,
+    /// The rows of sums that a whole block has for each panel.
+    pub sum_rows: usize,
     /// The floats that either phase uses for its intermediate values.
     pub temporary_len: usize,
 }
 
 impl Blocking {
+    /// The floats that a block keeps from one phase to the next: its rows, and then a branch's hidden ones.
+    pub fn kept_len(self, branch: Option<&Branch>) -> usize {
+        padded(self.rows_len) + branch.map_or(0, |branch| branch.hidden_len(self.sum_rows))
+    }
+
     pub fn block_count(self, conv: &Conv) -> usize {
         let [map_height, map_width] = conv.size;
         map_height.div_ceil(self.height) * map_width.div_ceil(self.width)
@@ -77,16 +86,50 @@ pub struct BlockScratch {
     pub temporary: *mut f32,
 }
 
+/// What a panel of weights is multiplied for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// The output channels of panel number `panel`, to which a branch adds from the block's hidden rows.
+    Output { panel: usize, branch: Option<(&'a Branch, Hidden)> },
+    /// Only its sums, which are left at the start of the temporary memory.
+    Sums,
+}
+
+impl Purpose<'_> {
+    /// The output panel that is written next. Those that give only sums come before the first.
+    #[inline(always)]
+    pub fn next_output_panel(self) -> usize {
+        if let Self::Output { panel, .. } = self { panel } else { 0 }
+    }
+
+    /// Has any branch add to the `sums`, and says whether they are to be written.
+    ///
+    /// # Safety
+    /// As for [`Branch::add_up`], if there is a branch.
+    #[inline(always)]
+    pub unsafe fn complete<A: Arithmetic>(self, sums: *mut f32) -> bool {
+        let Self::Output { panel, branch } = self else { return false };
+        if let Some((branch, hidden)) = branch {
+            branch.add_up::<A>(hidden, panel, sums);
+        }
+        true
+    }
+}
+
 /// The two phases of an [`Algorithm`](super::Algorithm).
 ///
 /// # Safety
 /// An implementor's phases stay within the scratch lengths that its [`Self::blocking`] gives. `prepare` writes only the
-/// rows of its own units, and `multiply` only reads the rows and writes the output of its own block and panel.
+/// rows of its own units, and `multiply` only reads the rows and writes the output of its own block and panel. Its sums
+/// start the temporary memory, as [`Self::sum_rows`] rows of a panel's width, and no block has more than its blocking.
 pub unsafe trait BlockKernel {
     fn blocking(conv: &Conv, engine: Engine) -> Blocking;
 
     /// The number of parts of a block that can be prepared independently, which are input pixels or tiles.
     fn unit_count(conv: &Conv, block: Block) -> usize;
+
+    /// The rows of sums that a block has for each panel, which are for output pixels or for the points of tiles.
+    fn sum_rows(block: Block) -> usize;
 
     /// Encodes the rows of these `units` of a block.
     ///
@@ -96,16 +139,17 @@ pub unsafe trait BlockKernel {
     /// rows.
     unsafe fn prepare<A: Arithmetic>(args: &ConvArgs, block: Block, units: Range<usize>, scratch: BlockScratch);
 
-    /// Computes and writes the output channels of panel number `panel`, for a block that has been prepared.
+    /// Multiplies a block that has been prepared by one panel of weights, and writes the result if that is the purpose.
     ///
     /// # Safety
     /// The CPU supports `A`, and the layer's algorithm is this one. `block` and the lengths of `scratch` come from
     /// [`Self::blocking`] in `A::LAYOUT`. `weights` is readable for the filters' `panel_len`. No thread is writing the
-    /// rows, and no other thread has the same block and panel.
+    /// rows, and no other thread has the same block and panel. A branch was packed for this layer in `A::LAYOUT`, and its
+    /// hidden rows are this block's.
     unsafe fn multiply<A: Arithmetic>(
         args: &ConvArgs,
         block: Block,
-        panel: usize,
+        purpose: Purpose,
         weights: *const Word,
         scratch: BlockScratch,
     );

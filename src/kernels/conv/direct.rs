@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::block::{Block, BlockKernel, BlockScratch, Blocking, ConvArgs};
+use super::block::{Block, BlockKernel, BlockScratch, Blocking, ConvArgs, Purpose};
 use super::layer::Conv;
 use crate::kernels::encode::encode_row;
 use crate::kernels::engine::Engine;
@@ -54,12 +54,17 @@ unsafe impl BlockKernel for Direct {
             height,
             width,
             rows_len: Window::new(conv, height, width).pixel_count() * row_stride,
+            sum_rows: height * width,
             temporary_len: depth.max(MAX_BLOCK_PIXELS * layout.panel),
         }
     }
 
     fn unit_count(conv: &Conv, block: Block) -> usize {
         Window::new(conv, block.height, block.width).pixel_count()
+    }
+
+    fn sum_rows(block: Block) -> usize {
+        block.height * block.width
     }
 
     #[inline(always)]
@@ -90,7 +95,7 @@ unsafe impl BlockKernel for Direct {
     unsafe fn multiply<A: Arithmetic>(
         args: &ConvArgs,
         block: Block,
-        panel: usize,
+        purpose: Purpose,
         weights: *const Word,
         scratch: BlockScratch,
     ) {
@@ -113,7 +118,7 @@ unsafe impl BlockKernel for Direct {
 
         // The right half of a gated panel holds the gates, which are not written.
         let channel_count = if conv.filters.gated { A::LAYOUT.panel / 2 } else { A::LAYOUT.panel };
-        let channels = panel * channel_count..(panel + 1) * channel_count;
+        let first_channel = purpose.next_output_panel() * channel_count;
         let sums = Strided { start: scratch.temporary, stride: A::LAYOUT.panel };
         for tap in 0..kernel_height * kernel_width {
             let tap_rows = scratch.rows.add((tap / kernel_width * window.width + tap % kernel_width) * row_stride);
@@ -129,13 +134,16 @@ unsafe impl BlockKernel for Direct {
                 #[inline(always)]
                 |pixel| {
                     if tap == 0 {
-                        args.epilogue.prefetch::<A::Vector>(map_pixels[pixel], channels.start, channel_count);
+                        args.epilogue.prefetch::<A::Vector>(map_pixels[pixel], first_channel, channel_count);
                     }
                     tap_rows.add(row_offsets[pixel])
                 },
             );
         }
-        write_sums::<A::Vector>(args, block, &map_pixels[..pixel_count], channels, sums);
+        if purpose.complete::<A>(sums.start) {
+            let channels = first_channel..first_channel + channel_count;
+            write_sums::<A::Vector>(args, block, &map_pixels[..pixel_count], channels, sums);
+        }
     }
 }
 

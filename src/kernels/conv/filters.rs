@@ -108,6 +108,18 @@ impl Filters {
         padded(self.outputs).div_ceil(self.layout(layout).panel)
     }
 
+    /// The output channel in a column of a panel of this `width`. A gated panel has values on the left and their gates
+    /// on the right.
+    #[inline(always)]
+    pub(super) fn output_channel(&self, width: usize, panel: usize, column: usize) -> usize {
+        if self.gated {
+            let half = width / 2;
+            column / half * self.outputs / 2 + panel * half + column % half
+        } else {
+            panel * width + column
+        }
+    }
+
     /// The matrix products for each panel, which are one for each tap or for each Winograd point.
     fn products(&self) -> usize {
         match self.algorithm {

@@ -1,6 +1,7 @@
 //! Running a convolution: checking its arguments, and sharing its blocks among threads.
 
-use super::block::{BlockKernel, BlockScratch, Blocking, ConvArgs};
+use super::block::{Block, BlockKernel, BlockScratch, Blocking, ConvArgs, Purpose};
+use super::branch::{Branch, PackedFilters};
 use super::direct::Direct;
 use super::epilogue::{Epilogue, Output};
 use super::filters::Algorithm;
@@ -42,10 +43,14 @@ impl Conv {
     }
 
     pub fn scratch_len(&self, engine: Engine, threads: usize) -> usize {
+        self.scratch_len_with(None, engine, threads)
+    }
+
+    pub fn scratch_len_with(&self, branch: Option<&Branch>, engine: Engine, threads: usize) -> usize {
         let blocking = self.blocking(engine);
         let shared_blocks = blocking.block_count(self) % threads;
-        let private_len = blocking.temporary_len + blocking.rows_len;
-        Scratch::required_len(threads, private_len, shared_blocks * padded(blocking.rows_len))
+        let kept_len = blocking.kept_len(branch);
+        Scratch::required_len(threads, blocking.temporary_len + kept_len, shared_blocks * kept_len)
     }
 
     /// The length of the statistics that this layer writes for a later norm.
@@ -59,11 +64,12 @@ impl Conv {
         engine: Engine,
         pool: &mut Pool,
         input: &Input,
-        weights: &[Word],
+        weights: PackedFilters,
         output: Output,
         scratch: &mut [f32],
     ) {
         let filters = &self.filters;
+        let PackedFilters { words: weights, branch } = weights;
         input.check_channels(&filters.inputs);
         assert!(filters.algorithm == Algorithm::Direct || self.is_3x3_stride_1());
         assert!(filters.algorithm != Algorithm::UpsampleConv || input.upsample && self.keeps_size(input.size));
@@ -72,7 +78,10 @@ impl Conv {
         }
         assert_eq!(weights.len(), filters.packed_len(engine.layout()));
         assert_eq!(output.bias.len(), padded(filters.outputs));
-        assert!(scratch.len() >= self.scratch_len(engine, pool.threads()));
+        assert!(
+            branch.is_none_or(|branch| branch.filters == *filters && branch.layout == filters.layout(engine.layout()))
+        );
+        assert!(scratch.len() >= self.scratch_len_with(branch, engine, pool.threads()));
 
         let blocking = self.blocking(engine);
         let written_channels = if filters.gated { filters.outputs / 2 } else { filters.outputs };
@@ -90,8 +99,8 @@ impl Conv {
                 Algorithm::Winograd4 => run_blocks::<A, Winograd4>,
             };
             // SAFETY: the CPU supports `A`, whose layout is the one that `blocking` was made for, and the kernel is
-            // the layer's algorithm. The lengths of the weights and of the scratch are asserted above.
-            unsafe { run(&args, pool, blocking, panels, scratch) }
+            // the layer's algorithm. The branch and the lengths of the weights and the scratch are asserted above.
+            unsafe { run(&args, pool, blocking, panels, branch, scratch) }
         });
     }
 }
@@ -100,12 +109,14 @@ impl Conv {
 ///
 /// # Safety
 /// The CPU supports `A`, `K` is the layer's algorithm, and `blocking` is `K`'s in `A::LAYOUT`. `weights` holds all the
-/// layer's panels in that layout, and `scratch` was made for the pool from at least [`Conv::scratch_len`] floats.
+/// layer's panels in that layout, and any `branch` was packed for the layer in it. `scratch` was made for the pool from at
+/// least [`Conv::scratch_len_with`] floats.
 unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(
     args: &ConvArgs,
     pool: &mut Pool,
     blocking: Blocking,
     weights: &[Word],
+    branch: Option<&Branch>,
     scratch: Scratch,
 ) {
     let conv = args.conv;
@@ -118,12 +129,22 @@ unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(
             || K::prepare::<A>(args, block, units, block_scratch),
         );
     };
-    let multiply = |block, panel: usize, block_scratch| {
-        let weights = weights.as_ptr().add(panel * panel_len);
+    let multiply = |block, purpose, weights, block_scratch| {
         A::with_features(
             #[inline(always)]
-            || K::multiply::<A>(args, block, panel, weights, block_scratch),
+            || K::multiply::<A>(args, block, purpose, weights, block_scratch),
         );
+    };
+    let hidden = |branch: &Branch, block, block_scratch: BlockScratch| {
+        branch.hidden(block_scratch.rows.add(padded(blocking.rows_len)), K::sum_rows(block))
+    };
+    let multiply_down = |branch: &Branch, block, panel: usize, block_scratch: BlockScratch| {
+        multiply(block, Purpose::Sums, branch.words.as_ptr().add(panel * panel_len), block_scratch);
+        branch.keep_down::<A>(hidden(branch, block, block_scratch), panel, block_scratch.temporary);
+    };
+    let multiply_output = |block, panel: usize, block_scratch| {
+        let branch = branch.map(|branch| (branch, hidden(branch, block, block_scratch)));
+        multiply(block, Purpose::Output { panel, branch }, weights.as_ptr().add(panel * panel_len), block_scratch);
     };
 
     // While there is a block for every thread, each works alone and keeps its rows in its own cache.
@@ -134,25 +155,32 @@ unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(
         let temporary = scratch.private(thread);
         let block_scratch = BlockScratch { rows: temporary.add(blocking.temporary_len), temporary };
         prepare(block, 0..K::unit_count(conv, block), block_scratch);
-        (0..panels).for_each(|panel| multiply(block, panel, block_scratch));
+        if let Some(branch) = branch {
+            (0..branch.down_panels()).for_each(|panel| multiply_down(branch, block, panel, block_scratch));
+            branch.encode::<A>(hidden(branch, block, block_scratch), 0..K::sum_rows(block));
+        }
+        (0..panels).for_each(|panel| multiply_output(block, panel, block_scratch));
     });
 
     // The threads share the remaining blocks. They prepare them by input pixel, and multiply them by output channel.
-    let shared_block = |index: usize| blocking.block(conv, private_blocks + index);
-    let shared_scratch = |index: usize, thread: usize| BlockScratch {
-        rows: scratch.shared(index * padded(blocking.rows_len)).at(0),
-        temporary: scratch.private(thread),
-    };
     let parts = threads.min(K::unit_count(conv, blocking.block(conv, 0)));
-    pool.run(shared_blocks * parts, &|task, thread| {
-        let index = task / parts;
-        let part = task % parts;
-        let block = shared_block(index);
-        let units = K::unit_count(conv, block);
-        prepare(block, units * part / parts..units * (part + 1) / parts, shared_scratch(index, thread));
+    let part_of = |count: usize, part: usize| count * part / parts..count * (part + 1) / parts;
+    let mut share = |tasks: usize, work: &(dyn Fn(Block, usize, BlockScratch) + Sync)| {
+        pool.run(shared_blocks * tasks, &|task, thread| {
+            let index = task / tasks;
+            let rows = scratch.shared(index * blocking.kept_len(branch)).at(0);
+            let block = blocking.block(conv, private_blocks + index);
+            work(block, task % tasks, BlockScratch { rows, temporary: scratch.private(thread) });
+        });
+    };
+    share(parts, &|block, part, block_scratch| {
+        prepare(block, part_of(K::unit_count(conv, block), part), block_scratch)
     });
-    pool.run(shared_blocks * panels, &|task, thread| {
-        let index = task / panels;
-        multiply(shared_block(index), task % panels, shared_scratch(index, thread));
-    });
+    if let Some(branch) = branch {
+        share(branch.down_panels(), &|block, panel, block_scratch| multiply_down(branch, block, panel, block_scratch));
+        share(parts, &|block, part, block_scratch| {
+            branch.encode::<A>(hidden(branch, block, block_scratch), part_of(K::sum_rows(block), part));
+        });
+    }
+    share(panels, &multiply_output);
 }

@@ -119,7 +119,7 @@ impl PanelPacker<'_> {
     #[inline(always)]
     unsafe fn pack_panel<V: Vector>(&self, index: usize) {
         for column in (0..self.layout.panel).step_by(V::LANES) {
-            self.gather::<V>(self.output_channel(index, column));
+            self.gather::<V>(self.filters.output_channel(self.layout.panel, index, column));
             self.divide_by_factors::<V>();
             match self.filters.algorithm {
                 Algorithm::Direct => self.encode_taps::<V>(column),
@@ -127,17 +127,6 @@ impl PanelPacker<'_> {
                 Algorithm::Winograd2 => self.encode_points::<V, 4>(column),
                 Algorithm::Winograd4 => self.encode_points::<V, 6>(column),
             }
-        }
-    }
-
-    /// The output channel in a column of a panel. A gated panel has values on the left and their gates on the right.
-    #[inline(always)]
-    fn output_channel(&self, panel: usize, column: usize) -> usize {
-        if self.filters.gated {
-            let half = self.layout.panel / 2;
-            column / half * self.filters.outputs / 2 + panel * half + column % half
-        } else {
-            panel * self.layout.panel + column
         }
     }
 

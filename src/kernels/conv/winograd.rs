@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::block::{Block, BlockKernel, BlockScratch, Blocking, ConvArgs};
+use super::block::{Block, BlockKernel, BlockScratch, Blocking, ConvArgs, Purpose};
 use super::layer::Conv;
 use super::transforms::{transform_input, transform_output};
 use crate::kernels::buffer::CACHE_LINE;
@@ -104,12 +104,17 @@ unsafe impl<const N: usize> BlockKernel for Winograd<N> {
             height: tiles.down * Self::OUTPUT_SIDE,
             width: tiles.across * Self::OUTPUT_SIDE,
             rows_len: N * N * tiles.point_stride(row_stride),
+            sum_rows: tiles.count() * N * N,
             temporary_len: TileBuffer::<N>::required_len(depth).max(tiles.count() * N * N * layout.panel),
         }
     }
 
     fn unit_count(_conv: &Conv, block: Block) -> usize {
         Self::tiles(block.height, block.width).count()
+    }
+
+    fn sum_rows(block: Block) -> usize {
+        Self::tiles(block.height, block.width).count() * N * N
     }
 
     #[inline(always)]
@@ -154,13 +159,13 @@ unsafe impl<const N: usize> BlockKernel for Winograd<N> {
     unsafe fn multiply<A: Arithmetic>(
         args: &ConvArgs,
         block: Block,
-        panel: usize,
+        purpose: Purpose,
         weights: *const Word,
         scratch: BlockScratch,
     ) {
         let tiles = Self::tiles(block.height, block.width);
         let panel_width = A::LAYOUT.panel;
-        let first_channel = panel * panel_width;
+        let first_channel = purpose.next_output_panel() * panel_width;
         let row_stride = A::ENCODING.row_stride(args.depth);
         let point_stride = tiles.point_stride(row_stride);
         let panel_len = A::LAYOUT.panel_len(args.depth);
@@ -188,6 +193,9 @@ unsafe impl<const N: usize> BlockKernel for Winograd<N> {
             );
         }
 
+        if !purpose.complete::<A>(products) {
+            return;
+        }
         let end_channel = args.epilogue.stride().min(first_channel + panel_width);
         for channel in (first_channel..end_channel).step_by(A::Vector::LANES) {
             Self::write_tiles::<A>(args, block, channel, products.add(channel - first_channel));

@@ -1,13 +1,13 @@
 //! Convolutions in every algorithm and encoding, and the gradient of their weights.
 
-use ndarray::{Axis, s};
+use ndarray::{Array2, Array4, Axis, s};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::reference::{self, FeatureMap};
 use super::support::*;
 use crate::kernels::buffer::padded;
-use crate::kernels::conv::{Algorithm, Conv, Filters, Output, UnpackedWeights};
+use crate::kernels::conv::{Algorithm, Branch, Conv, Filters, LowRankChange, Output, PackedFilters, UnpackedWeights};
 use crate::kernels::engine::{Engine, InstructionSet};
 use crate::kernels::gradient::{ConvImage, GradientTarget};
 use crate::kernels::layout::{Encoding, Word};
@@ -66,7 +66,14 @@ fn run_plain(conv: &Conv, precision: Precision, values: &[f32], weights: &[f32])
     let mut out = poisoned(conv.size[0] * conv.size[1] * bias.len());
     let output = Output { values: &mut out, moments: &mut [], bias: &bias, residual: None, gain: 1.0 };
     with_plain_input(values, conv.filters.inputs[0], conv.size, |input| {
-        conv.run(engine, &mut pool(1), &input, &weights, output, &mut poisoned(conv.scratch_len(engine, 1)));
+        conv.run(
+            engine,
+            &mut pool(1),
+            &input,
+            PackedFilters::plain(&weights),
+            output,
+            &mut poisoned(conv.scratch_len(engine, 1)),
+        );
     });
     out
 }
@@ -144,7 +151,7 @@ proptest! {
                 let mut moments = poisoned(conv.moments_len(engine));
                 let residual = with_residual.then_some(&residual[..]);
                 let output = Output { values: &mut values, moments: &mut moments, bias: &bias, residual, gain: 0.5 };
-                conv.run(engine, pool, input, &weights, output, &mut poisoned(conv.scratch_len(engine, threads)));
+                conv.run(engine, pool, input, PackedFilters::plain(&weights), output, &mut poisoned(conv.scratch_len(engine, threads)));
                 (values, moments)
             });
             let (values, moments) = run(1);
@@ -185,6 +192,138 @@ proptest! {
             }
             assert_close(precision.product_engine(&conv), &out, &expected);
         }
+    }
+}
+
+fn floats<'a>(values: impl IntoIterator<Item = &'a f64>) -> Vec<f32> {
+    values.into_iter().map(|&value| value as f32).collect()
+}
+
+/// A layer's weights, and an adapter's change to them.
+struct AdaptedCase {
+    weights: Array4<f64>,
+    down: Array2<f64>,
+    up: Array2<f64>,
+    gains: Option<Array2<f64>>,
+}
+
+impl AdaptedCase {
+    /// Each component of the rank is 10 to one of `powers` times larger in `down`, and as much smaller in `up`.
+    fn new(filters: &Filters, powers: &[i32], with_gains: bool, seed: u32) -> Self {
+        let Filters { outputs, kernel, .. } = *filters;
+        let sizes = Array2::from_shape_fn((powers.len(), 1), |(component, _)| 10f64.powi(powers[component]));
+        Self {
+            weights: random((outputs, filters.inputs.iter().sum(), kernel[0], kernel[1]), seed + 2),
+            down: random((powers.len(), filters.count() / outputs), seed + 3) * &sizes,
+            up: random((outputs, powers.len()), seed + 4) / sizes.t() / (powers.len() as f64).sqrt(),
+            gains: with_gains.then(|| random((outputs, 1), seed + 5) + 0.5),
+        }
+    }
+
+    fn merged(&self) -> Array4<f64> {
+        let mut matrix = self.weights.to_shape((self.up.nrows(), self.down.ncols())).unwrap().to_owned();
+        if let Some(gains) = &self.gains {
+            matrix *= gains;
+        }
+        (matrix + self.up.dot(&self.down)).to_shape(self.weights.dim()).unwrap().to_owned()
+    }
+
+    fn branch(&self, filters: &Filters, engine: Engine, packed: &[Word]) -> Option<Branch> {
+        let gains = self.gains.as_ref().map(floats);
+        let change = LowRankChange { down: floats(&self.down), up: floats(&self.up), rank: self.down.nrows(), gains };
+        Branch::pack(filters, packed, change, engine, &mut pool(1), &mut Vec::new())
+    }
+
+    /// The output with no bias, which is the same on one thread as on `threads`.
+    fn run(&self, conv: &Conv, engine: Engine, input_case: &InputCase, threads: usize) -> Vec<f32> {
+        let words = packed(&conv.filters, engine, &floats(&self.weights));
+        let branch = self.branch(&conv.filters, engine, &words).unwrap();
+        let weights = PackedFilters { words: &words, branch: Some(&branch) };
+        let bias = vec![0.0; padded(conv.filters.outputs)];
+        let channels = if conv.filters.gated { bias.len() / 2 } else { bias.len() };
+        let [alone, shared] = [1, threads].map(|threads| {
+            let mut values = poisoned(conv.size[0] * conv.size[1] * channels);
+            let output = Output { values: &mut values, moments: &mut [], bias: &bias, residual: None, gain: 1.0 };
+            let mut scratch = poisoned(conv.scratch_len_with(Some(&branch), engine, threads));
+            input_case.with_input(engine, &mut pool(threads), |pool, input| {
+                conv.run(engine, pool, input, weights, output, &mut scratch);
+            });
+            values
+        });
+        assert!(alone == shared);
+        alone
+    }
+}
+
+fn component_powers() -> impl Strategy<Value = Vec<i32>> {
+    prop::collection::vec(prop_oneof![3 => Just(0), 1 => -6..=6], 1..50)
+}
+
+proptest! {
+    #![proptest_config(fixed_cases(32, 4))]
+
+    #[test]
+    fn a_branch_gives_the_merged_layer_at_any_thread_count(
+        mut input_case in input_cases(2),
+        conv_case in conv_cases(),
+        outputs in 1usize..70,
+        powers in component_powers(),
+        with_gains: bool,
+        threads in 2usize..6,
+        cache_bytes in select(&[1usize << 14, 1 << 20][..]),
+    ) {
+        input_case.upsample |= conv_case.algorithm == Algorithm::UpsampleConv;
+        let conv = conv_case.layer(&input_case, outputs, [1, 1]);
+        let case = AdaptedCase::new(&conv.filters, &powers, with_gains, input_case.seed);
+        let expected = reference::conv(&conv, &input_case.expected(), case.merged().view());
+        for precision in precisions(cache_bytes) {
+            let values = case.run(&precision.apply(&conv), precision.engine, &input_case, threads);
+            assert_close(precision.product_engine(&conv), &values, &expected);
+        }
+    }
+
+    #[test]
+    fn a_branch_comes_before_a_layer_s_gate(
+        input_case in input_cases(1),
+        half_lines in 1usize..4,
+        powers in component_powers(),
+        with_gains: bool,
+    ) {
+        let half = padded(1) * half_lines;
+        let filters = Filters::new(input_case.channels.clone(), 2 * half, [1, 1], false, Algorithm::Direct);
+        let conv = Conv { filters: Filters { gated: true, ..filters }, stride: [1, 1], padding: [0, 0], size: input_case.size() };
+        let case = AdaptedCase::new(&conv.filters, &powers, with_gains, input_case.seed);
+        let both = reference::conv(&conv, &input_case.expected(), case.merged().view());
+        let (values, gates) = both.view().split_at(Axis(0), half);
+        let expected = &values * &gates.mapv(reference::gelu);
+        for precision in precisions(CACHE_BYTES) {
+            let values = case.run(&precision.apply(&conv), precision.engine, &input_case, 3);
+            assert_close(precision.product_engine(&conv), &values, &expected);
+        }
+    }
+}
+
+#[test]
+fn a_branch_follows_the_layer_s_balance_unless_it_reads_a_channel_that_the_layer_rounds_away() {
+    let input_case =
+        InputCase { channels: vec![24], source_size: [3, 3], norm: false, silu: false, upsample: false, seed: 1 };
+    let filters = Filters::new(vec![24], 24, [1, 1], false, Algorithm::Direct);
+    let conv = Conv { filters, stride: [1, 1], padding: [0, 0], size: [3, 3] };
+    let mut case = AdaptedCase::new(&conv.filters, &[0; 4], false, 1);
+    case.weights.index_axis_mut(Axis(1), 2).mapv_inplace(|weight| 8.0 * weight);
+    case.weights.index_axis_mut(Axis(1), 5).mapv_inplace(|weight| weight / 8.0);
+    // A component that was never trained.
+    case.up.column_mut(1).fill(0.0);
+    case.down.row_mut(1).fill(1e6);
+    let expected = reference::conv(&conv, &input_case.expected(), case.merged().view());
+    for engine in engines(CACHE_BYTES) {
+        assert_close(engine, &case.run(&conv, engine, &input_case, 2), &expected);
+    }
+
+    case.weights.index_axis_mut(Axis(1), 5).fill(0.0);
+    for engine in engines(CACHE_BYTES) {
+        let branch = case.branch(&conv.filters, engine, &packed(&conv.filters, engine, &floats(&case.weights)));
+        assert_eq!(branch.is_none(), engine.layout().encoding.is_scaled());
     }
 }
 

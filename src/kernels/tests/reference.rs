@@ -21,6 +21,14 @@ pub fn silu(map: &FeatureMap) -> FeatureMap {
     map.mapv(|value| value / (1.0 + (-value).exp()))
 }
 
+/// The value times the normal distribution's integral up to it, by the midpoint rule.
+pub fn gelu(value: f64) -> f64 {
+    const INTERVALS: u32 = 200;
+    let width = value.clamp(-7.0, 7.0) / f64::from(INTERVALS);
+    let densities = (0..INTERVALS).map(|at| (-0.5 * ((f64::from(at) + 0.5) * width).powi(2)).exp());
+    value * (0.5 + width * densities.sum::<f64>() / std::f64::consts::TAU.sqrt())
+}
+
 pub fn upsample(map: &FeatureMap) -> FeatureMap {
     let (channels, height, width) = map.dim();
     FeatureMap::from_shape_fn((channels, 2 * height, 2 * width), |(c, y, x)| map[[c, y / 2, x / 2]])

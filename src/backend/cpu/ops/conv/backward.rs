@@ -9,7 +9,7 @@ use crate::backend::cpu::operator::prologue_gradient::PrologueImage;
 use crate::backend::cpu::operator::tape_memory::OutputGradient;
 use crate::backend::cpu::operator::workers::{BackwardScratch, Worker};
 use crate::kernels::gradient::{self, ConvImage, GradientTarget};
-use crate::kernels::{Conv, Input, InputMap, Output, padded};
+use crate::kernels::{Conv, Input, InputMap, Output, PackedFilters, padded};
 
 pub fn scratch(op: &ConvOp, sizing: &BackwardSizing) -> BackwardScratch {
     let BackwardSizing { engine, threads, images, maps } = *sizing;
@@ -113,5 +113,5 @@ fn run_adjoint(conv: &Conv, adjoint: &Conv, packed: &[f32], gradient: &[f32], wo
     let input = Input { sources: &sources, size: conv.dilated_size(), upsample: false, scale, shift, silu: false };
     let values = &mut input_gradient[..adjoint.size[0] * adjoint.size[1] * bias.len()];
     let output = Output { values, moments: &mut [], bias, residual: None, gain: 1.0 };
-    adjoint.run(workspace.engine, pool, &input, packed, output, &mut workspace.scratch);
+    adjoint.run(workspace.engine, pool, &input, PackedFilters::plain(packed), output, &mut workspace.scratch);
 }

@@ -9,7 +9,7 @@ use crate::backend::cpu::operator::interface::{Operator, Specialisation};
 use crate::backend::cpu::operator::prologue::Prologue;
 use crate::backend::cpu::operator::workers::BackwardScratch;
 use crate::backend::cpu::weight::{ByChannel, Weight};
-use crate::kernels::{Algorithm, Encoding, Engine, Filters, Output, padded};
+use crate::kernels::{Algorithm, Encoding, Engine, Filters, Output, PackedFilters, padded};
 
 impl Operator for ConvOp {
     fn describe(&self) -> String {
@@ -81,7 +81,8 @@ impl Operator for ConvOp {
             residual: self.residual.map(|map| memory.values(map)),
             gain: self.gain,
         };
-        self.conv.run(step.engine, step.pool, &input, step.bulk_weight, output, step.scratch);
+        let weights = PackedFilters { words: step.bulk_weight, branch: memory.overlay.branch(&self.weights) };
+        self.conv.run(step.engine, step.pool, &input, weights, output, step.scratch);
     }
 
     fn missing_gradient(&self) -> Option<&'static str> {
