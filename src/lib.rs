@@ -59,15 +59,17 @@ pub mod cache {
 }
 
 pub use backend::{Backend, CpuInfo, DeviceOptions, LayerCost, Precision};
-pub use bundle::{ComponentInfo, Defaults, Dim, ElementType, InputPort, Latent, Manifest, Port, Ports, Scope, Text};
+pub use bundle::{
+    ComponentInfo, Defaults, Dim, ElementType, InputPort, Latent, Manifest, Port, Ports, Scope, Text, TextEncoder,
+};
 pub use checkpoint::adapter::Adapter;
 pub use error::{Field, Interrupted, InvalidRequest, Message, NotFinite, Spelling, describe};
-pub use family::Fact;
+pub use family::{Fact, KnownModel};
 pub use kernels::InstructionSet;
 pub use picture::save_png;
 pub use pipeline::{
-    BenchOptions, DEFAULT_MODEL, ExportOptions, LoadOptions, Model, ModelInfo, Preview, Request, ResolvedRequest,
-    ScheduleOptions, Session, Timing, Watcher, export, export_diffusers, inspect, sample,
+    BenchOptions, DEFAULT_MODEL, DEFAULT_PROMPT_MODEL, ExportOptions, LoadOptions, Model, ModelInfo, Preview, Request,
+    ResolvedRequest, ScheduleOptions, Session, Timing, Watcher, export, export_diffusers, inspect, sample,
 };
 pub use process::{BetaSchedule, Prediction, ScheduleConfig, Spacing, VarianceType};
 pub use progress::{Canceller, Event, Progress, Stage};

@@ -115,6 +115,13 @@ fn bundle_3_gives_diffusers_image_from_fp16() {
 
 #[cfg(feature = "text")]
 #[test]
+fn bundle_4_gives_diffusers_image_with_two_text_encoders() {
+    let image = Model::load(fixture("bundle-v4"), at(Precision::F32)).unwrap().generate(&prompted()).unwrap();
+    assert!(decibels(image.clamp(-1.0, 1.0), "bundle-v4-ddim-leading-5-seed-7.npy") >= 70.0);
+}
+
+#[cfg(feature = "text")]
+#[test]
 fn a_table_and_an_adapter_from_a_widened_checkpoint_still_match_it() {
     let folder = tempfile::tempdir().unwrap();
     fewstep::export(fixture("checkpoint-fp16"), folder.path(), &Default::default()).unwrap();

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Field, Message, message};
+use crate::process::Prediction;
 
 /// A guess, which is named on every run. Options that state the schedule replace the guesses about it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +19,12 @@ pub enum Assumption {
     WholeTimesteps,
     /// The catalogue's settings for the model with this hub id, because the name is like it.
     KnownModel(String),
+    /// The same, because its networks and its scheduler are configured as that model's are.
+    KnownShape(String),
+    /// That a single file is an ordinary model of this kind, and not a distillation with the same tensors.
+    BaseModel(String),
+    /// What the network predicts, as one evaluation has shown.
+    ProbedPrediction(Prediction),
     /// That an adapter's alpha equals its rank.
     AdapterScale,
 }
@@ -49,6 +56,21 @@ impl Assumption {
                 "from its name, the model is assumed to take the settings of {id}; ",
                 Message::list(&[Field::Steps, Field::Sampler, Field::CfgScale]),
                 " change them"
+            ),
+            Self::KnownShape(id) => message!(
+                "from the shape of its networks, the model is assumed to take the settings of {id}; ",
+                Message::list(&[Field::Steps, Field::Sampler, Field::CfgScale]),
+                " change them"
+            ),
+            Self::BaseModel(kind) => message!(
+                "a single file holds no settings, so this is assumed to be a base model of {kind}; if it is a Turbo, Lightning, Hyper or LCM model, give the ",
+                Message::list(&[Field::Steps, Field::Sampler, Field::CfgScale]),
+                " that its author names"
+            ),
+            Self::ProbedPrediction(prediction) => message!(
+                "the file does not say what its network predicts; from one evaluation, {prediction} is assumed, and ",
+                Field::Prediction,
+                " states it"
             ),
             Self::AdapterScale => message!(
                 "the adapter has no adapter_config.json beside it, so its alpha is assumed to equal its rank; put that file there"

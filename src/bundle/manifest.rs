@@ -1,21 +1,22 @@
 //! What a bundle says about its model.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::assumption::Assumption;
 use super::names::{self, DECODER, DENOISER, IMAGE, PREDICTION, SAMPLE};
-use super::ports::{self, Ports, Sizes};
+use super::ports::{self, Port, Ports, Sizes};
 use super::signature::Signature;
-use crate::error::{Message, message};
+use crate::error::{Field, Message, invalid, message};
 use crate::picture::LONGEST_SIDE;
 use crate::process::{Schedule, ScheduleConfig};
 use crate::progress::Progress;
 use crate::sampler::{Sampler, Variance};
 
-pub const FORMAT_VERSION: u64 = 3;
+pub const FORMAT_VERSION: u64 = 4;
 const MOST_CHANNELS: usize = 1024;
 const WIDEST_TEXT: usize = 1 << 14;
 
@@ -95,12 +96,39 @@ pub struct Latent {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Text {
-    /// The length that a prompt is padded to, with its two end marks.
+    /// The length of one chunk of a prompt, with its two end marks.
     pub tokens: usize,
     /// The channels of each token's encoding.
     pub width: usize,
     /// The token that pads.
     pub pad_id: u32,
+    /// The encoders whose outputs stand side by side in the context. Where none is listed, there is one, which
+    /// takes nothing but tokens.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub encoders: Vec<TextEncoder>,
+    /// Whether the lack of a negative prompt is a context of zeros, and not that of an empty prompt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub zeros_without_negative: bool,
+}
+
+/// What a bundle says about one of its text encoders.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TextEncoder {
+    /// Its component.
+    pub component: String,
+    /// The file of its tokenizer.
+    pub tokenizer: String,
+    /// The token that pads.
+    pub pad_id: u32,
+    /// The channels of each token's encoding.
+    pub width: usize,
+    /// The layers that a clip skip counts back from.
+    pub layers: usize,
+    /// The least clip skip that it has the layers for.
+    pub least_clip_skip: usize,
+    /// The clip skip that the model was trained with.
+    pub clip_skip: usize,
 }
 
 /// The settings for a request that leaves them open, where there is no fitted solver.
@@ -113,19 +141,34 @@ pub struct Defaults {
     pub sampler: Sampler,
     /// The guidance scale.
     pub cfg_scale: f64,
+    /// The one timestep that the model works at, if it was distilled for no other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only_timestep: Option<usize>,
 }
 
 impl Default for Defaults {
     /// Higher orders are unstable under strong guidance (Lu et al. 2022).
     fn default() -> Self {
-        Self { steps: 20, sampler: Sampler::DpmMultistep2, cfg_scale: 7.5 }
+        Self { steps: 20, sampler: Sampler::DpmMultistep2, cfg_scale: 7.5, only_timestep: None }
     }
 }
 
 impl Defaults {
+    /// Fails if the model cannot start from a picture.
+    pub fn check_takes_image(&self) -> Result<()> {
+        let Some(timestep) = self.only_timestep else { return Ok(()) };
+        Err(invalid!(
+            "this model works only at timestep {timestep}, on pure noise, so it cannot start from ",
+            Field::Image,
+            "; use ",
+            Field::Model,
+            " sd-turbo, which can"
+        ))
+    }
+
     /// For a model that was distilled for this sampler, with its guidance built in.
     pub(crate) fn distilled(sampler: Sampler) -> Self {
-        Self { steps: 4, sampler, cfg_scale: 1.0 }
+        Self { steps: 4, sampler, cfg_scale: 1.0, only_timestep: None }
     }
 }
 
@@ -181,7 +224,13 @@ impl Manifest {
         [image_channels, height.saturating_mul(self.factor()), width.saturating_mul(self.factor())]
     }
 
-    fn sizes(&self, sample_shape: [usize; 3]) -> Sizes {
+    /// The denoiser's input of this name, if it has one.
+    pub(crate) fn denoiser_input(&self, name: &str) -> Option<&Port> {
+        let inputs = &self.components.get(DENOISER)?.ports.inputs;
+        inputs.iter().map(|input| &input.port).find(|port| port.name == name)
+    }
+
+    fn sizes(&self, sample_shape: [usize; 3], chunks: usize) -> Sizes {
         let [_, height, width] = sample_shape;
         let [_, image_height, image_width] = self.image_shape(sample_shape);
         let mut sizes = Sizes::from([
@@ -191,36 +240,45 @@ impl Manifest {
             (ports::IMAGE_WIDTH, image_width),
         ]);
         if let Some(text) = &self.text {
-            sizes.insert(ports::TOKEN_COUNT, text.tokens);
+            sizes.insert(ports::TOKEN_COUNT, text.tokens.saturating_mul(chunks));
         }
         sizes
     }
 
-    /// A component's ports for samples of this shape. The denoiser's variance heads are left out.
+    /// A component's ports for samples of this shape and a prompt of one chunk. The variance heads are left out.
     pub(crate) fn signature(&self, component: &str, sample_shape: [usize; 3]) -> Result<Signature> {
-        self.signature_with_head(component, sample_shape, None)
+        self.signature_at(component, &self.sizes(sample_shape, 1), None)
     }
 
-    /// [`Self::signature`], with one of the variance heads if that is wanted.
-    pub(crate) fn signature_with_head(
+    /// The denoiser's ports for a prompt of this many chunks, with one of the variance heads if that is wanted.
+    pub(crate) fn denoiser_signature(
         &self,
-        component: &str,
         sample_shape: [usize; 3],
-        wanted: Option<Variance>,
+        chunks: usize,
+        head: Option<Variance>,
     ) -> Result<Signature> {
+        self.signature_at(DENOISER, &self.sizes(sample_shape, chunks), head)
+    }
+
+    fn signature_at(&self, component: &str, sizes: &Sizes, wanted: Option<Variance>) -> Result<Signature> {
         let missing = || format!("this model has no {component} network; export a checkpoint that has one");
         let info = self.components.get(component).with_context(missing)?;
-        let mut signature = Signature::new(&info.ports, &self.sizes(sample_shape))
-            .with_context(|| format!("cannot run the {component} network"))?;
+        let mut signature =
+            Signature::new(&info.ports, sizes).with_context(|| format!("cannot run the {component} network"))?;
         for &head in self.variance_heads.iter().filter(|&&head| Some(head) != wanted) {
             signature.outputs.retain(|output| output.name != names::head_output(head));
         }
         Ok(signature)
     }
 
+    /// What the side of an image that the networks make is a multiple of.
+    pub(crate) fn side_multiple(&self) -> usize {
+        self.size_multiple.unwrap_or(1).saturating_mul(self.factor())
+    }
+
     /// Why the network cannot work at this height or width, if it cannot. The message calls the side `subject`.
     pub(crate) fn fault_of_side(&self, subject: impl Into<Message>, side: usize) -> Option<Message> {
-        let multiple = self.size_multiple.unwrap_or(1).saturating_mul(self.factor());
+        let multiple = self.side_multiple();
         if !(1..=LONGEST_SIDE).contains(&side) {
             Some(message!(subject, " is {side}, but must be from 1 to {LONGEST_SIDE}"))
         } else if !side.is_multiple_of(multiple) {
@@ -255,6 +313,13 @@ impl Manifest {
         if let Some(text) = &self.text {
             let has_sizes = (2..=LONGEST_SIDE).contains(&text.tokens) && (1..=WIDEST_TEXT).contains(&text.width);
             ensure!(has_sizes, "text is out of range");
+            for encoder in &text.encoders {
+                let file = Path::new(&encoder.tokenizer);
+                ensure!(file.file_name() == Some(file.as_os_str()), "a tokenizer lies outside the folder");
+                let skips = encoder.least_clip_skip.max(1)..=encoder.layers;
+                let has_sizes = (1..=text.width).contains(&encoder.width) && skips.contains(&encoder.clip_skip);
+                ensure!(has_sizes, "one of text.encoders is out of range");
+            }
         }
         let [_, height, width] = self.image_shape(self.sample_shape);
         match [height, width].into_iter().find_map(|side| self.fault_of_side("the sample size", side)) {

@@ -38,8 +38,9 @@ impl ManifestFile {
                 "files names {name}, which is outside the folder"
             );
         }
-        let is_current = fields.get("format_version").is_some_and(|version| *version == FORMAT_VERSION);
-        let manifest = if is_current { files::parse(fields)? } else { migration::upgrade(fields)? };
+        // Each format since the third has only added fields.
+        let declares_ports = fields.get("format_version").and_then(Value::as_u64).is_some_and(|version| version >= 3);
+        let manifest = if declares_ports { files::parse(fields)? } else { migration::upgrade(fields)? };
         manifest.check()?;
         Ok(Self { manifest, files: files::parse(hashes)? })
     }

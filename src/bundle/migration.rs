@@ -127,7 +127,10 @@ impl Manifest {
                 decoder_hash: hashes.remove(DECODER).unwrap_or_default(),
                 encoder_hash: hashes.remove(ENCODER),
             }),
-            text: self.text.clone().map(|text| Text2 { text, hash: hashes.remove(TEXT_ENCODER).unwrap_or_default() }),
+            text: self.text.clone().map(|text| Text2 {
+                text: Text { encoders: Vec::new(), ..text },
+                hash: hashes.remove(TEXT_ENCODER).unwrap_or_default(),
+            }),
             defaults: self.defaults.clone(),
             assumed: Vec::new(),
         };

@@ -27,7 +27,7 @@ pub use assumption::Assumption;
 pub use bundle_cache::BundleCache;
 pub use component::Component;
 pub use component_writer::{ComponentWriter, Storage};
-pub use manifest::{ComponentInfo, Defaults, Latent, Manifest, Text, WrittenComponent};
+pub use manifest::{ComponentInfo, Defaults, Latent, Manifest, Text, TextEncoder, WrittenComponent};
 pub use opened::Bundle;
 pub use ports::{Dim, ElementType, InputPort, Port, Ports, Scope};
 pub use signature::{Batch, Input, Output, Signature, TensorSpec, Values};

@@ -60,12 +60,21 @@ impl BundleWriter {
     }
 
     /// Writes the manifest. The bundle is still under its temporary name.
-    pub fn write_manifest(&self, mut manifest: Manifest) -> Result<Bundle> {
-        manifest.format_version = FORMAT_VERSION;
-        manifest.check()?;
-        let stored = ManifestFile { manifest, files: self.hash_files()? };
+    pub fn write_manifest(&self, manifest: Manifest) -> Result<Bundle> {
+        let stored = self.describe(manifest)?;
         stored.write(self.folder())?;
         Ok(Bundle::new(self.folder(), stored))
+    }
+
+    /// The bundle as it would be with this manifest, whose networks can be run before the manifest is settled.
+    pub fn draft(&self, manifest: Manifest) -> Result<Bundle> {
+        Ok(Bundle::new(self.folder(), self.describe(manifest)?))
+    }
+
+    fn describe(&self, mut manifest: Manifest) -> Result<ManifestFile> {
+        manifest.format_version = FORMAT_VERSION;
+        manifest.check()?;
+        Ok(ManifestFile { manifest, files: self.hash_files()? })
     }
 
     fn hash_files(&self) -> Result<BTreeMap<String, String>> {

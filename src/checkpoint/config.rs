@@ -38,9 +38,17 @@ pub fn fill_defaults(fields: &mut Map<String, Value>, defaults: &Value) {
 
 /// A file's fields, less those that are null and not `nullable`.
 pub fn set_fields(path: &Path, nullable: &[&str]) -> Result<Map<String, Value>> {
-    let mut fields = files::read_json(path)?;
+    Ok(without_nulls(files::read_json(path)?, nullable))
+}
+
+pub fn without_nulls(mut fields: Map<String, Value>, nullable: &[&str]) -> Map<String, Value> {
     fields.retain(|name, value| !value.is_null() || nullable.contains(&name.as_str()));
-    Ok(fields)
+    fields
+}
+
+/// The fields of an object that `json!` has made.
+pub fn fields_of(object: Value) -> Map<String, Value> {
+    if let Value::Object(fields) = object { fields } else { Map::new() }
 }
 
 pub fn class_name(fields: &Map<String, Value>) -> Option<&str> {

@@ -1,10 +1,12 @@
 //! A checkpoint's files by name, wherever they come from.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+
+use super::tensor_file::TensorFile;
 
 /// Finds a file by its name within a checkpoint, and may download it.
 pub type Lookup = Box<dyn Fn(&str) -> Result<Option<PathBuf>>>;
@@ -18,6 +20,7 @@ pub struct Checkpoint {
     lookup: Lookup,
     answers: RefCell<BTreeMap<String, Option<PathBuf>>>,
     used: RefCell<Vec<PathBuf>>,
+    tensors: OnceCell<TensorFile>,
     /// Whether it lacks a file that nearly every checkpoint has.
     pub(super) lacks_usual: Cell<bool>,
     /// The files that it lacks, and that few checkpoints have.
@@ -38,6 +41,7 @@ impl Checkpoint {
             lookup,
             answers: RefCell::default(),
             used: RefCell::default(),
+            tensors: OnceCell::new(),
             lacks_usual: Cell::new(false),
             lacking_rare: RefCell::default(),
         }
@@ -66,6 +70,16 @@ impl Checkpoint {
     /// Its path, if it is one file and not a folder of them.
     pub fn single_file(&self) -> Option<&Path> {
         if let Kind::File(path) = &self.kind { Some(path) } else { None }
+    }
+
+    /// Its tensors, if it is one file.
+    pub fn tensor_file(&self) -> Result<Option<&TensorFile>> {
+        if let Some(path) = self.single_file()
+            && self.tensors.get().is_none()
+        {
+            let _ = self.tensors.set(TensorFile::open(path)?);
+        }
+        Ok(self.tensors.get())
     }
 
     pub fn is_on_hub(&self) -> bool {

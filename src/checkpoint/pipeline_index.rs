@@ -34,6 +34,11 @@ impl PipelineIndex {
         self.fields.get(part).is_some_and(|listed| !listed[0].is_null())
     }
 
+    /// One of the pipeline's own settings.
+    pub fn setting(&self, name: &str) -> Option<&Value> {
+        self.fields.get(name)
+    }
+
     pub fn class_of(&self, part: &str) -> Option<&str> {
         self.fields.get(part)?[1].as_str()
     }

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::config::{class_name, require_usual};
 use super::pipeline_index::PipelineIndex;
-use crate::bundle::{Defaults, Manifest};
+use crate::bundle::{Assumption, Defaults, Manifest};
 use crate::files;
 use crate::process::{Schedule, ScheduleConfig};
 use crate::sampler::Sampler;
@@ -129,7 +129,9 @@ impl Scheduler {
     pub fn apply_to(self, manifest: &mut Manifest) {
         manifest.schedule = self.schedule;
         manifest.defaults = self.defaults.or(manifest.defaults.take());
-        manifest.assumed.retain(|assumption| !assumption.is_about_schedule());
+        manifest.assumed.retain(|assumption| {
+            !assumption.is_about_schedule() && !matches!(assumption, Assumption::ProbedPrediction(_))
+        });
     }
 }
 

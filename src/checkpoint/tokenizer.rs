@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::config::set_fields;
+use super::config::{fields_of, set_fields};
 use super::lookup::Checkpoint;
 use crate::files;
 
 const START: &str = "<|startoftext|>";
-const END: &str = "<|endoftext|>";
+pub const END: &str = "<|endoftext|>";
 /// What CLIP takes for a word.
 const WORD: &str = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+";
 
@@ -104,7 +104,7 @@ impl AddedToken {
 }
 
 pub fn read(files: &TokenizerFiles) -> Result<Tokenizer> {
-    let mut json = match &files.vocabulary {
+    let json = match &files.vocabulary {
         Vocabulary::Split { vocab, merges } => from_merges(files::read_json(vocab)?, &files::read_text(merges)?),
         Vocabulary::Whole(whole) => files::read_json(whole)?.into(),
     };
@@ -116,17 +116,34 @@ pub fn read(files: &TokenizerFiles) -> Result<Tokenizer> {
         settings.extend(read(&files.special_tokens)?);
         ids = read(&files.added_tokens)?;
     }
-    let failure = || format!("cannot use the tokenizer in {}", files::parent(path).display());
-    let pad = settings.entry("pad_token").or_insert(END.into());
-    let pad = AddedToken::parse(pad).with_context(failure)?.content;
-    let added = added_tokens(&json, &settings, &ids).with_context(failure)?;
+    finish(json, settings, &ids)
+        .with_context(|| format!("cannot use the tokenizer in {}", files::parent(path).display()))
+}
+
+/// OpenAI's own vocabulary, for checkpoints that come without one.
+pub fn built_in(pad_token: &str) -> Result<Tokenizer> {
+    const MERGES: &str = include_str!("../../models/clip/merges.txt");
+    // A byte that is a printable letter of Latin-1 stands for itself, and the other 68 for the letters from U+100 on.
+    let bytes = ('!'..='~').chain('¡'..='¬').chain('®'..='ÿ').chain('\u{100}'..'\u{144}');
+    let tokens = (bytes.clone().map(String::from))
+        .chain(bytes.map(|byte| format!("{byte}</w>")))
+        .chain(MERGES.lines().map(|pair| pair.replace(' ', "")))
+        .chain([START.into(), END.into()]);
+    let vocab = tokens.zip(0..).map(|(token, id): (String, u32)| (token, id.into())).collect();
+    finish(from_merges(vocab, MERGES), fields_of(json!({"pad_token": pad_token})), &Map::new())
+}
+
+/// Adds the tokens that the settings name. `ids` is the contents of `added_tokens.json`.
+fn finish(mut json: Value, mut settings: Map<String, Value>, ids: &Map<String, Value>) -> Result<Tokenizer> {
+    let pad = AddedToken::parse(settings.entry("pad_token").or_insert(END.into()))?.content;
+    let added = added_tokens(&json, &settings, ids)?;
     let pad_id = added.iter().find(|token| token.content == pad).and_then(|token| token.id.try_into().ok());
     json["added_tokens"] = serde_json::to_value(added)?;
     json["padding"] = Value::Null;
     json["truncation"] = Value::Null;
     Ok(Tokenizer {
         json,
-        pad_id: pad_id.with_context(failure)?,
+        pad_id: pad_id.context("its pad token has no id")?,
         length: settings.get("model_max_length").and_then(Value::as_u64).map(|length| length as usize),
     })
 }

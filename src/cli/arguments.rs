@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::builder::{PathBufValueParser, TypedValueParser};
+use fewstep::picture::Photo;
 use fewstep::{
     Adapter, Backend, BetaSchedule, DEFAULT_MODEL, DeviceOptions, InstructionSet, LoadOptions, Model, Precision,
-    Prediction, Progress, ScheduleOptions,
+    Prediction, Progress, Request, ScheduleOptions,
 };
 
 use crate::flags::one_of;
@@ -14,7 +15,7 @@ use crate::flags::one_of;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArguments {
-    /// A bundle, a diffusers or optimum folder, an .onnx file or a Hugging Face id
+    /// A checkpoint's file or folder, a bundle, an .onnx file, a Hugging Face id, or a short name that `info` lists
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     pub model: PathBuf,
     /// Width in pixels [default: the model's own]
@@ -26,9 +27,15 @@ pub struct ModelArguments {
     /// An adapter, with a strength after a colon if that is not 1; repeat it to stack several
     #[arg(long, value_name = "FILE[:STRENGTH]", value_parser = PathBufValueParser::new().map(adapter))]
     pub lora: Vec<Adapter>,
-    /// Another autoencoder, such as the fast madebyollin/taesd: a folder or a Hugging Face id
+    /// A textual inversion, which a prompt calls by its file's stem; repeat it for several
+    #[arg(long, value_name = "FILE")]
+    pub embedding: Vec<PathBuf>,
+    /// Another autoencoder, such as the fast madebyollin/taesd: a file, a folder or a Hugging Face id
     #[arg(long, value_name = "MODEL")]
     pub vae: Option<PathBuf>,
+    /// A ControlNet, which reads --control-image: a file, a folder or a Hugging Face id
+    #[arg(long, value_name = "MODEL")]
+    pub control_net: Option<PathBuf>,
     #[command(flatten)]
     pub device: DeviceArguments,
 }
@@ -49,7 +56,10 @@ impl ModelArguments {
             height: self.height,
             lora: None,
             adapters: self.lora.clone(),
+            lora_dir: None,
+            embeddings: self.embedding.clone(),
             vae: self.vae.clone(),
+            control_net: self.control_net.clone(),
             device: self.device.options(),
             schedule,
             progress: progress.clone(),
@@ -58,6 +68,37 @@ impl ModelArguments {
 
     pub fn load(&self, schedule: ScheduleOptions, progress: &Progress) -> Result<Model> {
         Model::load(&self.model, self.options(schedule, progress))
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Conditioning")]
+pub struct ConditioningArguments {
+    /// Read brackets, BREAK and <lora:...> in a prompt as text
+    #[arg(long)]
+    pub plain_prompt: bool,
+    /// The text encoder's layer to read, counted back from 1 for the last [default: the model's own]
+    #[arg(long, value_name = "N")]
+    pub clip_skip: Option<usize>,
+    /// The edges, depth or pose that the ControlNet follows; it is scaled and cropped to the image's size
+    #[arg(long, value_name = "IMAGE", requires = "control_net")]
+    pub control_image: Option<PathBuf>,
+    /// How closely the ControlNet is followed [default: 1]
+    #[arg(long, value_name = "F", requires = "control_image", allow_negative_numbers = true)]
+    pub control_strength: Option<f64>,
+}
+
+impl ConditioningArguments {
+    /// Without the control image and its strength, since that is fitted to the model once it is loaded.
+    pub fn request(&self) -> Request {
+        Request { plain_prompt: self.plain_prompt, clip_skip: self.clip_skip, ..Default::default() }
+    }
+
+    /// Gives the request the control image, in this shape.
+    pub fn add_control(&self, request: &mut Request, photo: &Photo, shape: [usize; 3]) -> Result<()> {
+        request.control_image = Some(photo.to_image(shape)?);
+        request.control_strength = self.control_strength;
+        Ok(())
     }
 }
 

@@ -16,7 +16,7 @@ use crate::terminal::Results;
   fewstep export cifar -o cifar-for-pi --pack neon,neon-fp16    for a Raspberry Pi 4 and 5
   fewstep export my-model -o for-python --diffusers")]
 pub struct Arguments {
-    /// A diffusers folder, an .onnx file, a Hugging Face id or a bundle
+    /// A checkpoint's file or folder, an .onnx file, a Hugging Face id, a short name or a bundle
     model: PathBuf,
     /// The folder to create
     #[arg(short, long, value_name = "DIR")]

@@ -12,6 +12,8 @@ pub fn spell(field: Field) -> String {
     match field {
         Field::Count => "--batch-count".into(),
         Field::Image => "--init-image".into(),
+        Field::Adapters => "--lora".into(),
+        Field::Embeddings => "--embedding".into(),
         Field::Component => "--network".into(),
         Field::TuneSteps => "fewstep tune --steps".into(),
         Field::TuneVariance => "fewstep tune --variance analytic".into(),

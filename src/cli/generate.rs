@@ -1,7 +1,7 @@
 //! `fewstep generate`.
 
 use anyhow::{Result, ensure};
-use fewstep::{NotFinite, Progress, Request, ResolvedRequest};
+use fewstep::{KnownModel, Model, NotFinite, Progress, Request, ResolvedRequest};
 use serde_json::json;
 
 use crate::animation::Animation;
@@ -21,7 +21,14 @@ pub fn run(arguments: GenerateArguments, progress: &Progress, out: Results) -> R
     let animation = arguments.animation.as_deref().map(Animation::new).transpose()?;
     let prompts = arguments.prompts.as_deref().map(Prompts::open).transpose()?;
 
-    let model = arguments.model.load(arguments.schedule.options(), progress)?;
+    let known_defaults = KnownModel::find(&arguments.model.model).and_then(|model| model.defaults.as_ref());
+    if let Some(defaults) = known_defaults.filter(|_| arguments.init_image.is_some()) {
+        defaults.check_takes_image()?;
+    }
+    let has_control_image = arguments.conditioning.control_image.is_some();
+    flags::require!(has_control_image || arguments.model.control_net.is_none(), "--control-net needs --control-image");
+
+    let model = Model::load(&arguments.model.model, arguments.load_options(progress))?;
     let shape = input_pictures::read(&arguments, &model, &mut request, progress)?;
     layout.fit(&arguments, &mut request, shape)?;
     if arguments.seed == Seed::Random {

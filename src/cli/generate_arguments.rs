@@ -4,18 +4,28 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use fewstep::{Model, Precision, Request, ResolvedRequest, Sampler, Spacing, Variance};
+use fewstep::{
+    DEFAULT_MODEL, DEFAULT_PROMPT_MODEL, LoadOptions, Model, Precision, Progress, Request, ResolvedRequest, Sampler,
+    Spacing, Variance,
+};
 
-use crate::arguments::{ModelArguments, ScheduleArguments};
+use crate::arguments::{ConditioningArguments, ModelArguments, ScheduleArguments};
 use crate::flags::one_of;
 use crate::provenance::{self, Command};
 use crate::values::{PaletteColours, Seed};
 
 #[derive(clap::Args)]
+#[command(mut_arg("model", |model| {
+    let is_given = clap::builder::ArgPredicate::IsPresent;
+    let help = format!("{} [default: {DEFAULT_MODEL}, or for a prompt {DEFAULT_PROMPT_MODEL}]", model.get_help().cloned().unwrap_or_default());
+    let defaults = ["prompt", "prompts"].map(|option| (option, is_given.clone(), DEFAULT_PROMPT_MODEL));
+    model.default_value_ifs(defaults).hide_default_value(true).help(help)
+}))]
 #[command(after_help = "Examples:
   fewstep generate                              an enlarged grid from the default model
   fewstep generate -b 8 -s 1 -o img_%03d.png    eight files, from seeds 1 to 8
-  fewstep generate -m stabilityai/sd-turbo -p \"a lighthouse at dusk\"
+  fewstep generate -p \"a lighthouse at dusk\"
+  fewstep generate -m model.safetensors -p \"(red:1.2) fox <lora:ink:0.7>\" --lora-dir loras -W 800 -H 480
   fewstep generate -i cat.png --mask ears.png -o new-ears.png
   fewstep generate -m stabilityai/sd-turbo --prompts prompts.txt -s -1 -o out/%03d.jpg
   fewstep generate --palette inks.png --dither -o frame.bmp
@@ -49,7 +59,7 @@ pub struct GenerateArguments {
     /// The noise that ddpm or ddim adds, in place of the checkpoint's
     #[arg(long, value_name = "NAME", value_parser = one_of::<Variance>())]
     pub variance: Option<Variance>,
-    /// What to show, for a model that takes a prompt
+    /// What to show, of any length; (word:1.2), [word], BREAK and <lora:name:0.7> are understood
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
     /// A file with one prompt on each line, or - to answer each line of standard input as it arrives
@@ -83,6 +93,11 @@ pub struct GenerateArguments {
     #[arg(long, value_name = "FILE")]
     pub animation: Option<PathBuf>,
     #[command(flatten)]
+    pub conditioning: ConditioningArguments,
+    /// The folder that a prompt's <lora:name:0.7> looks in
+    #[arg(long, value_name = "DIR", alias = "lora-model-dir", conflicts_with = "plain_prompt")]
+    pub lora_dir: Option<PathBuf>,
+    #[command(flatten)]
     pub model: ModelArguments,
     #[command(flatten)]
     pub schedule: ScheduleArguments,
@@ -103,8 +118,15 @@ impl GenerateArguments {
             prompt: self.prompt.clone(),
             negative_prompt: self.negative_prompt.clone(),
             cfg_scale: self.cfg_scale,
-            ..Default::default()
+            adapters: self.model.lora.clone(),
+            ..self.conditioning.request()
         })
+    }
+
+    /// The adapters go with the request, as those that its prompt names do. So a picture can record them all alike.
+    pub fn load_options(&self, progress: &Progress) -> LoadOptions {
+        let options = self.model.options(self.schedule.options(), progress);
+        LoadOptions { adapters: Vec::new(), lora_dir: self.lora_dir.clone(), ..options }
     }
 
     /// The options, with every choice made, that do not differ from one file to the next.
@@ -124,9 +146,14 @@ impl GenerateArguments {
         let manifest = Some(model.manifest());
         command.add_path("model", Some(&self.model.model), manifest)?;
         command.add_path("vae", self.model.vae.as_deref(), manifest)?;
-        for adapter in &self.model.lora {
-            command.add_path("lora", Some(&adapter.path), manifest)?;
+        command.add_path("control-net", self.model.control_net.as_deref(), manifest)?;
+        for adapter in resolved.adapters() {
+            command.add_adapter(adapter)?;
         }
+        for embedding in &self.model.embedding {
+            command.add_path("embedding", Some(embedding), None)?;
+        }
+        command.add_path("control-image", self.conditioning.control_image.as_deref(), None)?;
         command.add_path("init-image", self.init_image.as_deref(), None)?;
         command.add_path("mask", self.mask.as_deref(), None)?;
         command.add_path("scheduler-config", self.schedule.scheduler_config.as_deref(), None)?;
@@ -139,8 +166,11 @@ impl GenerateArguments {
 
         let sampler = resolved.sampler();
         let [_, height, width] = resolved.shape();
-        command.add("prompt", request.prompt.as_ref());
+        command.add("prompt", resolved.prompt());
         command.add("negative-prompt", self.negative_prompt.as_ref());
+        command.add_flag("plain-prompt", request.plain_prompt);
+        command.add("clip-skip", request.clip_skip);
+        command.add("control-strength", request.control_strength);
         command.add("cfg-scale", resolved.cfg_scale());
         command.add("sampler", Some(sampler.sampler));
         command.add("steps", sampler.steps);

@@ -17,7 +17,7 @@ use crate::{flags, remake};
   fewstep info -m my-bundle --json
   fewstep info picture.png")]
 pub struct Arguments {
-    /// A bundle, a diffusers folder, an .onnx file or a Hugging Face id
+    /// A checkpoint's file or folder, a bundle, an .onnx file, a Hugging Face id or a short name
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     model: PathBuf,
     /// A picture that fewstep made, to print the command that makes it again
@@ -35,6 +35,7 @@ struct Report {
     fitted_steps: Vec<usize>,
     #[serde(skip)]
     facts: Vec<Fact>,
+    short_names: Vec<&'static str>,
     cpu: CpuInfo,
     backends: Vec<BackendState>,
     caches: Vec<Folder>,
@@ -80,6 +81,7 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
         manifest: model.manifest,
         fitted_steps: model.fitted_steps,
         facts: model.facts,
+        short_names: fewstep::KnownModel::all().iter().map(|model| model.name.as_str()).collect(),
         cpu: CpuInfo::detect(),
         backends: Backend::VARIANTS.iter().copied().map(BackendState::probe).collect(),
         caches: fewstep::cache::folders().iter().map(|folder| Folder::measure(folder)).collect(),
@@ -159,6 +161,7 @@ impl Report {
 
     fn describe_machine(&self, lines: &mut Lines) {
         let CpuInfo { instructions, available, half, threads, level2_cache_bytes, .. } = &self.cpu;
+        lines.add("short names", self.short_names.join(", "));
         lines.add("instructions", format!("{instructions} (available: {})", available.join(", ")));
         lines.add("precision", half.as_ref().map_or("f32".into(), |half| format!("half ({half}) by default, or f32")));
         lines.add("threads", format!("{threads}, each with {} KiB of level-2 cache", level2_cache_bytes / 1024));

@@ -8,8 +8,27 @@ use fewstep::{Model, Progress, Request};
 
 use crate::generate_arguments::GenerateArguments;
 
-/// Gives the request its pictures, and returns the shape of its images.
+/// Gives the request its pictures, and returns the shape of its images. That follows the picture to start from, or
+/// else the control image.
 pub fn read(
+    arguments: &GenerateArguments,
+    model: &Model,
+    request: &mut Request,
+    progress: &Progress,
+) -> Result<[usize; 3]> {
+    let mut shape = read_start(arguments, model, request, progress)?;
+    if let Some(path) = &arguments.conditioning.control_image {
+        let photo = Photo::open(path)?;
+        if request.image.is_none() {
+            shape = follow_photo(&photo, arguments, model, request);
+        }
+        note_scaling(path, photo.size(), shape, progress);
+        arguments.conditioning.add_control(request, &photo, shape)?;
+    }
+    Ok(shape)
+}
+
+fn read_start(
     arguments: &GenerateArguments,
     model: &Model,
     request: &mut Request,

@@ -37,6 +37,10 @@ impl Parameters {
         pairs.extend(config.variance.map(|variance| format!("Variance: {variance}")));
         pairs.extend(resolved.cfg_scale().map(|scale| format!("CFG scale: {scale}")));
         pairs.extend(config.strength.map(|strength| format!("Denoising strength: {strength}")));
+        pairs.extend(request.clip_skip.map(|skip| format!("Clip skip: {skip}")));
+        if request.plain_prompt {
+            pairs.push("Emphasis: None".into());
+        }
         pairs.push(format!("Size: {width}x{height}"));
         pairs.push(format!("Model: {}", quoted(&manifest.name)?));
         pairs.push(format!("Model hash: {}", &manifest.weights_hash[..16]));

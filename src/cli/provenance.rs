@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::parameters::Parameters;
 use fewstep::picture::{self, Metadata};
-use fewstep::{Manifest, cache, files};
+use fewstep::{Adapter, Manifest, cache, files};
 
+const LORA: &str = "lora";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The options whose files make up the model. Their keys follow from its manifest.
-pub const MODEL_OPTIONS: [&str; 3] = ["model", "vae", "lora"];
+const MODEL_OPTIONS: [&str; 3] = ["model", "vae", "control-net"];
 
 /// What all the pictures of one run have in common.
 pub struct Provenance {
@@ -50,6 +51,9 @@ pub struct Command {
 pub struct Argument {
     pub option: String,
     pub value: String,
+    /// An adapter's, where it is not 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strength: Option<f32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     /// Whether the option takes no value.
@@ -60,8 +64,9 @@ pub struct Argument {
 impl Argument {
     /// As one word of a command.
     pub fn word(&self) -> String {
+        let strength = self.strength.map_or(String::new(), |strength| format!(":{strength}"));
         let Self { option, value, .. } = self;
-        if self.is_flag { format!("--{option}") } else { format!("--{option}={value}") }
+        if self.is_flag { format!("--{option}") } else { format!("--{option}={value}{strength}") }
     }
 }
 
@@ -70,6 +75,7 @@ pub fn key(option: &str, path: &Path, manifest: Option<&Manifest>) -> Result<Str
     let whole = path.canonicalize()?;
     let name = whole.file_name().unwrap_or_default().to_string_lossy();
     match manifest {
+        None if option == LORA => Ok(cache::key(&[name.as_bytes(), Adapter::new(path).key()?.as_bytes()])),
         Some(manifest) => Ok(cache::key(&[option.as_bytes(), name.as_bytes(), &manifest.fingerprint()?])),
         None => cache::file_key(&[option.as_bytes(), name.as_bytes()], &whole),
     }
@@ -83,6 +89,24 @@ impl Command {
 
     pub fn add_flag(&mut self, option: &str, is_given: bool) {
         self.options.extend(is_given.then(|| Argument { option: option.into(), is_flag: true, ..Argument::default() }));
+    }
+
+    pub fn add_adapter(&mut self, adapter: &Adapter) -> Result<()> {
+        self.add_path(LORA, Some(&adapter.path), None)?;
+        if let Some(added) = self.options.last_mut() {
+            added.strength = Some(adapter.strength).filter(|&strength| strength != 1.0);
+        }
+        Ok(())
+    }
+
+    /// Whether a release before 0.6.0 wrote it.
+    fn is_before_0_6(&self) -> bool {
+        self.version.as_deref().is_none_or(|version| ["0.4.", "0.5."].iter().any(|start| version.starts_with(start)))
+    }
+
+    /// The options whose keys follow from the model's manifest. Adapters were once merged into the model.
+    pub fn model_options(&self) -> Vec<&'static str> {
+        MODEL_OPTIONS.into_iter().chain(self.is_before_0_6().then_some(LORA)).collect()
     }
 
     /// A name that is no path here is a hub id.
@@ -99,7 +123,7 @@ impl Command {
         let key = key(option, path, manifest)?;
         cache::remember_path(&key, &whole);
         let value = whole.file_name().unwrap_or_default().to_string_lossy().into();
-        self.options.push(Argument { option: option.into(), value, key: Some(key), is_flag: false });
+        self.options.push(Argument { option: option.into(), value, key: Some(key), strength: None, is_flag: false });
         Ok(())
     }
 
@@ -109,7 +133,18 @@ impl Command {
         if command.version.is_none() {
             command.migrate_from_0_3();
         }
+        if command.is_before_0_6() {
+            command.keep_prompts_plain();
+        }
         Ok(command)
+    }
+
+    /// Prompts had no syntax.
+    fn keep_prompts_plain(&mut self) {
+        let has_syntax = |Argument { option, value, .. }: &Argument| {
+            option.ends_with("prompt") && (value.contains(['(', '[', '\\', '<']) || value.contains("BREAK"))
+        };
+        self.add_flag("plain-prompt", self.options.iter().any(has_syntax));
     }
 
     /// Its `euler` took steps in time, as `sde` does without noise.

@@ -9,7 +9,7 @@ use fewstep::{Model, Progress, Sampler, cache};
 
 use crate::flags;
 use crate::generate_arguments::GenerateArguments;
-use crate::provenance::{self, Argument, Command, MODEL_OPTIONS};
+use crate::provenance::{self, Argument, Command};
 
 /// `fewstep generate` by itself.
 #[derive(Parser)]
@@ -27,10 +27,11 @@ pub fn command(picture: &Path, progress: &Progress) -> Result<Vec<String>> {
         )
     };
     let mut stored = Command::read(picture).with_context(failure)?;
+    let model_options = stored.model_options();
     let mut is_model_found = true;
     for Argument { option, value, key, .. } in &mut stored.options {
         let Some(key) = key else { continue };
-        let is_model = MODEL_OPTIONS.contains(&option.as_str());
+        let is_model = model_options.contains(&option.as_str());
         let Some(path) = cache::recall_path(key) else {
             progress.note(format!("this machine does not know where {value} is; give --{option} its path"));
             is_model_found &= !is_model;
@@ -91,12 +92,13 @@ fn parse(stored: &Command, words: &[String]) -> Result<GenerateArguments> {
 
 /// Opens the model as the command would, unless that takes a download.
 fn check_model(stored: &Command, arguments: &GenerateArguments, progress: &Progress) -> Result<()> {
-    let options = arguments.model.options(arguments.schedule.options(), &Progress::default());
+    let options = arguments.load_options(&Progress::default());
     if !Model::is_at_hand(&arguments.model.model, &options) {
         return Ok(());
     }
     let model = Model::load(&arguments.model.model, options)?;
-    let parts = || stored.options.iter().filter(|argument| MODEL_OPTIONS.contains(&argument.option.as_str()));
+    let model_options = stored.model_options();
+    let parts = || stored.options.iter().filter(|argument| model_options.contains(&argument.option.as_str()));
     let subject = parts().map(|argument| argument.value.as_str()).collect::<Vec<_>>().join(" or ");
     let has_other_key = |Argument { option, value, key, .. }: &Argument| {
         key.is_some() && provenance::key(option, Path::new(value), Some(model.manifest())).ok() != *key
@@ -114,9 +116,15 @@ fn check_model(stored: &Command, arguments: &GenerateArguments, progress: &Progr
     if arguments.sampler == Sampler::Fitted
         && let Some(steps) = arguments.steps
         && stored.solver_key.is_some()
-        && model.solver_key(steps, arguments.cfg_scale)? != stored.solver_key
     {
-        progress.note(changed(&format!("the fitted solver for {steps} steps")));
+        // A solver belongs to the adapters too.
+        let adapted = arguments.model.options(arguments.schedule.options(), &Progress::default());
+        if Model::is_at_hand(&arguments.model.model, &adapted)
+            && Model::load(&arguments.model.model, adapted)?.solver_key(steps, arguments.cfg_scale)?
+                != stored.solver_key
+        {
+            progress.note(changed(&format!("the fitted solver for {steps} steps")));
+        }
     }
     Ok(())
 }

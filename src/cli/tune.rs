@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fewstep::{Progress, SolverOptions, SolverScores, Tuner, Variance};
+use fewstep::picture::Photo;
+use fewstep::{Progress, Request, SolverOptions, SolverScores, Tuner, Variance};
 use serde_json::json;
 
-use crate::arguments::{ModelArguments, ScheduleArguments};
+use crate::arguments::{ConditioningArguments, ModelArguments, ScheduleArguments};
 use crate::flags::{invalid, one_of};
 use crate::terminal::Results;
 
@@ -47,6 +48,8 @@ pub struct Arguments {
     #[arg(long, value_name = "F")]
     cfg_scale: Option<f64>,
     #[command(flatten)]
+    conditioning: ConditioningArguments,
+    #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
     schedule: ScheduleArguments,
@@ -58,8 +61,13 @@ pub fn run(arguments: Arguments, progress: &Progress, out: Results) -> Result<()
             "--variance {head} is trained, not estimated; use `fewstep finetune --variance {head}`"
         )));
     }
-    let mut session = arguments.model.load(arguments.schedule.options(), progress)?.session()?;
-    let mut tuner = Tuner::new(&mut session, &arguments.prompt, arguments.cfg_scale)?;
+    let model = arguments.model.load(arguments.schedule.options(), progress)?;
+    let mut request = Request { cfg_scale: arguments.cfg_scale, ..arguments.conditioning.request() };
+    if let Some(path) = &arguments.conditioning.control_image {
+        arguments.conditioning.add_control(&mut request, &Photo::open(path)?, model.shape())?;
+    }
+    let mut session = model.session()?;
+    let mut tuner = Tuner::for_request(&mut session, &arguments.prompt, &request)?;
     if let Some(steps) = arguments.steps {
         let options = SolverOptions {
             steps,

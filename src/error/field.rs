@@ -23,12 +23,19 @@ pub enum Field {
     Prompt,
     NegativePrompt,
     CfgScale,
+    PlainPrompt,
+    ClipSkip,
+    ControlImage,
+    ControlStrength,
     Adapters,
 
     // Of `Model::load` and `LoadOptions`.
     Model,
     Lora,
+    LoraDir,
+    Embeddings,
     Vae,
+    ControlNet,
 
     // Of `DeviceOptions`.
     Backend,

@@ -3,7 +3,14 @@
 use anyhow::{Result, ensure};
 
 use super::builder::{Builder, Value};
-use crate::bundle::onnx::Attribute::{Float, Int, Ints, Text};
+use crate::bundle::onnx::Attribute::{self, Float, Int, Ints, Text};
+
+/// The attributes of a `Resize` that does what PyTorch's `nearest` does.
+const REPEAT_PIXELS: [(&str, Attribute); 3] = [
+    ("mode", Text("nearest")),
+    ("coordinate_transformation_mode", Text("asymmetric")),
+    ("nearest_mode", Text("floor")),
+];
 
 /// A `[batch, channels, height, width]`, `[batch, tokens, channels]` or `[batch, channels]` value.
 #[derive(Clone)]
@@ -90,7 +97,7 @@ impl Builder<'_> {
         Ok(Activation::new(self.op("Gemm", &[&input.value, &weight, &bias], &[("transB", Int(1))]), channels))
     }
 
-    /// A linear layer on a `[batch, tokens, channels]` value. Its weights keep the checkpoint's order.
+    /// A linear layer on the last axis of a value, such as `[batch, tokens, channels]`. Its weights keep the checkpoint's order.
     pub fn token_linear(&mut self, input: &Activation, channels: usize, bias: Bias) -> Result<Activation> {
         let weight = self.weight("weight", &[channels, input.channels])?;
         let weight = self.transpose(&weight, &[1, 0]);
@@ -148,12 +155,20 @@ impl Builder<'_> {
     /// Doubles the size by repeating pixels.
     pub fn upsample(&mut self, input: &Activation) -> Activation {
         let scales = self.floats(&[4], &[1.0, 1.0, 2.0, 2.0]);
-        let attributes = [
-            ("mode", Text("nearest")),
-            ("coordinate_transformation_mode", Text("asymmetric")),
-            ("nearest_mode", Text("floor")),
-        ];
-        input.with(self.op("Resize", &[&input.value, "", &scales], &attributes))
+        input.with(self.op("Resize", &[&input.value, "", &scales], &REPEAT_PIXELS))
+    }
+
+    /// Repeats pixels up to the size of `like`, which is twice the input's or one less.
+    pub fn upsample_like(&mut self, input: &Activation, like: &Activation) -> Activation {
+        let mut axes_of = |image: &Activation, axes: &[i64]| {
+            let shape = self.op("Shape", &[&image.value], &[]);
+            let axes = self.ints(axes);
+            self.op("Gather", &[&shape, &axes], &[])
+        };
+        let leading = axes_of(input, &[0, 1]);
+        let size = axes_of(like, &[2, 3]);
+        let shape = self.op("Concat", &[&leading, &size], &[("axis", Int(0))]);
+        input.with(self.op("Resize", &[&input.value, "", "", &shape], &REPEAT_PIXELS))
     }
 
     /// Halves the size by averaging.
@@ -162,7 +177,7 @@ impl Builder<'_> {
         input.with(self.op("AveragePool", &[&input.value], &attributes))
     }
 
-    /// Joins two images along their channels.
+    /// Joins two images, or two vectors, along their channels.
     pub fn concat(&mut self, first: &Activation, second: &Activation) -> Activation {
         let value = self.op("Concat", &[&first.value, &second.value], &[("axis", Int(1))]);
         Activation::new(value, first.channels + second.channels)

@@ -14,7 +14,7 @@ pub use attention::Qkv;
 pub use builder::{Builder, Graph, Value};
 pub use layers::{Activation, Bias, Conv2d, GroupNorm, checkpoint_shape};
 pub use merge::merge_adapters;
-pub use weight_source::WeightSource;
+pub use weight_source::{NamedTensors, WeightSource};
 
 /// Raise this when the same checkpoint is exported to other graphs or settings, so that cached bundles are made again.
-pub const REVISION: u8 = 4;
+pub const REVISION: u8 = 5;

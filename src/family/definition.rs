@@ -2,17 +2,65 @@
 
 use anyhow::Result;
 
-use crate::bundle::{BundleWriter, Defaults, Input, Manifest};
+use super::prompt::Chunk;
+use crate::bundle::{BundleWriter, Defaults, Input, Manifest, TextEncoder};
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::embedding::Embedding;
 use crate::error::{Message, require};
 use crate::process::ScheduleConfig;
 use crate::progress::Progress;
 
-/// What an image is to show.
+/// What an image is to show, or not to show.
+#[derive(Clone)]
 pub struct Condition<'a> {
     pub prompt: Option<&'a str>,
     /// What an error calls the prompt: a field, or a caption's file.
     pub subject: Message,
+    pub is_negative: bool,
+    /// Whether brackets and `BREAK` are text like any other.
+    pub is_plain: bool,
+    /// The most chunks that the prompt may fill.
+    pub most_chunks: usize,
+    pub clip_skip: Option<usize>,
+    pub embeddings: &'a [Embedding],
+    /// The guidance scale in use.
+    pub cfg_scale: Option<f64>,
+    /// The height and width of the image that the networks make.
+    pub image_size: [usize; 2],
+}
+
+/// A condition that has been checked, and that no network has seen yet.
+#[derive(Clone, Default)]
+pub struct Prepared {
+    /// For each text encoder. There are none where the context is zeros.
+    pub prompts: Vec<TokenisedPrompt>,
+    /// The chunks that the context is to have. A prompt with fewer is padded with empty ones.
+    pub chunks: usize,
+    /// The numbers of the condition's embeddings that the prompt calls.
+    pub called_embeddings: Vec<usize>,
+    /// The denoiser's inputs that need no encoder.
+    pub inputs: Conditioning,
+}
+
+#[derive(Clone)]
+pub struct TokenisedPrompt {
+    pub encoder: TextEncoder,
+    pub chunks: Vec<Chunk>,
+    /// The marks before and after a chunk's own tokens.
+    pub start_id: u32,
+    pub end_id: u32,
+    pub clip_skip: usize,
+}
+
+impl TokenisedPrompt {
+    /// The `len` ids that the encoder is given for a chunk.
+    pub fn ids(&self, chunk: &Chunk, len: usize) -> Vec<u32> {
+        let mut ids = vec![self.start_id];
+        ids.extend(chunk.iter().map(|token| token.id));
+        ids.push(self.end_id);
+        ids.resize(len, self.encoder.pad_id);
+        ids
+    }
 }
 
 /// Values by the name of their port.
@@ -21,6 +69,8 @@ pub type Conditioning = Vec<Input<'static>>;
 /// What a family may use of a session to make its conditioning.
 pub trait Encoders {
     fn manifest(&self) -> &Manifest;
+
+    fn progress(&self) -> &Progress;
 
     /// A text's ids, with its end marks, from the tokenizer in this file of the bundle.
     fn tokenise(&mut self, file: &str, text: &str) -> Result<Vec<u32>>;
@@ -64,15 +114,15 @@ pub trait Family: Sync {
     }
 
     /// The cheap part of conditioning, such as tokenising. It refuses what the model cannot take, before any network runs.
-    fn prepare(&self, condition: &Condition, _encoders: &mut dyn Encoders) -> Result<Conditioning> {
+    fn prepare(&self, condition: &Condition, _encoders: &mut dyn Encoders) -> Result<Prepared> {
         let subject = condition.subject.clone();
         require!(condition.prompt.is_none(), subject, " needs a model that takes a prompt, which this one does not");
-        Ok(Conditioning::new())
+        Ok(Prepared::default())
     }
 
     /// From what [`Self::prepare`] made to the denoiser's inputs, other than the sample and the timestep.
-    fn encode(&self, prepared: &Conditioning, _encoders: &mut dyn Encoders) -> Result<Conditioning> {
-        Ok(prepared.clone())
+    fn encode(&self, prepared: &Prepared, _encoders: &mut dyn Encoders) -> Result<Conditioning> {
+        Ok(prepared.inputs.clone())
     }
 
     /// Whether what [`Self::encode`] made is so far from the usual that 16 bits would spoil the image.
@@ -94,6 +144,11 @@ pub trait Family: Sync {
 
     /// Changes what its pipelines change in any scheduler that they are given.
     fn adjust_schedule(&self, _schedule: &mut ScheduleConfig) {}
+
+    /// What its latents are multiplied by, for a KL autoencoder whose file does not say.
+    fn latent_scale(&self) -> f32 {
+        1.0
+    }
 
     /// The rank of the adapter that `finetune` trains, for a model that is too large to train whole.
     fn lora_rank(&self) -> Option<usize> {

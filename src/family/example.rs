@@ -3,12 +3,12 @@
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::definition::{Condition, Conditioning, Encoders, Family};
+use super::definition::{Condition, Encoders, Family, Prepared};
 use crate::bundle::names::{DENOISER, SAMPLE};
 use crate::bundle::{BundleWriter, Dim, Input, Manifest, Port, Ports, Scope};
-use crate::checkpoint::{Checkpoint, KeyNames};
+use crate::checkpoint::{Checkpoint, TensorFile};
 use crate::error::invalid;
-use crate::export::{Activation, Conv2d, Graph, WeightSource};
+use crate::export::{Activation, Conv2d, Graph, NamedTensors, WeightSource};
 use crate::files;
 use crate::progress::Progress;
 
@@ -41,7 +41,9 @@ impl Family for Example {
 
     fn build(&self, checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Progress) -> Result<Manifest> {
         let Config { channels, side } = files::parse(files::read_json(&checkpoint.require(CONFIG)?)?)?;
-        let weights = WeightSource::safetensors(&checkpoint.require(WEIGHTS)?, KeyNames::Diffusers, |_| true)?;
+        let file = TensorFile::open(&checkpoint.require(WEIGHTS)?)?;
+        let tensors = file.tensors(|key| Some(key.into()))?;
+        let weights = WeightSource::checkpoint(NamedTensors::new(file.path(), tensors, CONFIG));
         let mut graph = Graph::new(weights, writer.component(DENOISER)?, progress);
 
         // An input is a value that has its port's name. This layer reads `conv.weight` and `conv.bias`.
@@ -62,11 +64,11 @@ impl Family for Example {
     }
 
     /// It has no encoder, so what is prepared goes straight to the denoiser.
-    fn prepare(&self, condition: &Condition, _encoders: &mut dyn Encoders) -> Result<Conditioning> {
+    fn prepare(&self, condition: &Condition, _encoders: &mut dyn Encoders) -> Result<Prepared> {
         let Ok(offset) = condition.prompt.unwrap_or("0").parse() else {
             return Err(invalid!(condition.subject.clone(), " is not a number"));
         };
-        Ok(vec![Input::floats(OFFSET, vec![offset])])
+        Ok(Prepared { inputs: vec![Input::floats(OFFSET, vec![offset])], ..Default::default() })
     }
 }
 

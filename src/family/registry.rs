@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::common::unet_pipeline;
+use super::common::{single_file, unet_pipeline};
 use super::definition::Family;
 use super::{catalogue, onnx, stable_diffusion, unconditional};
 use crate::bundle::{BundleWriter, Manifest};
@@ -16,7 +16,8 @@ const FAMILIES: &[&dyn Family] = &[
     &onnx::OnnxFile,
     #[cfg(test)]
     &super::example::Example,
-    &stable_diffusion::StableDiffusion,
+    &stable_diffusion::StableDiffusion::CLASSIC,
+    &stable_diffusion::StableDiffusion::XL,
     &unconditional::Unconditional,
 ];
 
@@ -34,14 +35,12 @@ fn recognise(checkpoint: &Checkpoint) -> Result<&'static dyn Family> {
         }
     }
     let name = checkpoint.name();
-    if checkpoint.single_file().is_some() {
-        bail!(
-            "{name} is a single file, and only an .onnx file is a model by itself; pass the folder that holds it and its config.json, or make a folder of a single-file checkpoint with diffusers' from_single_file and save_pretrained"
-        );
+    if let Some(file) = checkpoint.tensor_file()? {
+        bail!(single_file::misplaced(file, "a whole model"));
     }
     let index = PipelineIndex::of(checkpoint)?;
     bail!(
-        "{} describes a {}: {}. fewstep does not run that family; use Stable Diffusion 1 or 2, such as stabilityai/sd-turbo, or run this model with diffusers",
+        "{} describes a {}: {}. fewstep does not run that family; use Stable Diffusion 1 or 2 or SDXL, such as stabilityai/sd-turbo, or run this model with diffusers",
         index.path.as_deref().unwrap_or(Path::new(name)).display(),
         index.pipeline_class().unwrap_or("pipeline"),
         unet_pipeline::other_kind(&index).unwrap_or("a kind of model that is not known")
@@ -61,9 +60,7 @@ pub fn build(location: &Location, writer: &BundleWriter, progress: &Progress) ->
     manifest.name = location.name();
     manifest.family = family.name().into();
     family.adjust_schedule(&mut manifest.schedule);
-    if manifest.defaults.is_none() && family.defaults().is_some() {
-        manifest.defaults = family.defaults();
-        catalogue::apply(&mut manifest, location)?;
-    }
+    manifest.defaults = manifest.defaults.take().or(family.defaults());
+    catalogue::apply(&mut manifest, location, &checkpoint, writer)?;
     Ok(manifest)
 }

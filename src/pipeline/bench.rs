@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::session::Session;
 use crate::backend::{LayerCost, Network};
-use crate::bundle::names::{DENOISER, TIMESTEP};
-use crate::bundle::{Input, Output, Scope, Signature, Values};
+use crate::bundle::names::{DENOISER, TIMESTEP, TOKENS};
+use crate::bundle::{ElementType, Input, Output, Signature, Values};
 use crate::error::{Field, require};
 use crate::family::Conditioning;
 use crate::sampler::Generator;
@@ -101,18 +101,14 @@ impl Session {
         })
     }
 
-    /// What a request would give this component. Some kernels choose their arithmetic by it, so noise would not do.
+    /// What a prompt would give the denoiser. Some kernels choose their arithmetic by it, so noise would not do.
     fn example_conditioning(&mut self, component: &str) -> Result<Conditioning> {
-        let inputs = &self.manifest().components[component].ports.inputs;
-        if inputs.iter().all(|input| input.scope != Scope::Request) {
+        if component != DENOISER {
             return Ok(Conditioning::new());
         }
         let prompt = self.model.family.example_prompts().first().copied();
         // A small vocabulary may make too many tokens of it.
         let prepared = self.prepare(prompt, Field::Prompt).or_else(|_| self.prepare(None, Field::Prompt))?;
-        if component != DENOISER {
-            return Ok(prepared);
-        }
         let conditioning = self.encode(&prepared)?;
         self.release_encoders();
         Ok(conditioning)
@@ -135,6 +131,9 @@ impl Buffers {
             inputs.push(match conditioning.iter().find(|input| input.name == name).map(|input| &input.values) {
                 Some(Values::F32(values)) => Input::floats(name, values.repeat(copies)),
                 Some(Values::I64(values)) => Input::integers(name, values.repeat(copies)),
+                None if name == TOKENS || spec.element_type == ElementType::I64 => {
+                    Input::integers(name, vec![0; copies * spec.len()])
+                }
                 None => {
                     let mut noise = vec![0.0; copies * spec.len()];
                     generator.fill(&mut noise);

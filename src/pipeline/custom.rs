@@ -24,8 +24,12 @@ pub fn sample(
         request.sampler != Sampler::Fitted,
         "a fitted solver belongs to a model's weights; choose a stock sampler"
     );
-    let is_plain = request.prompt.is_none() && request.negative_prompt.is_none() && request.cfg_scale.is_none();
+    let is_plain = request.prompt.is_none()
+        && request.negative_prompt.is_none()
+        && request.cfg_scale.is_none()
+        && request.clip_skip.is_none();
     require!(is_plain, "a denoiser of your own gets no prompt; let it do its own guidance");
+    require!(request.control_image.is_none(), Field::ControlImage, " needs ", Field::ControlNet);
     require!(request.adapters.is_empty(), Field::Adapters, " belong to a model's weights; leave them out");
     let [channels, height, width] = shape;
     require!(request.height.is_none_or(|own| own == height), Field::Height, " is not that of the shape {shape:?}");
@@ -36,13 +40,13 @@ pub fn sample(
         (1..=MOST_VALUES).contains(&len),
         "{count} images of the shape {shape:?} are not from 1 to {MOST_VALUES} values"
     );
-    request.check_start(shape)?;
+    request.check_shapes(shape)?;
 
     let plan = request.sampler_config().plan(&schedule, shape, None)?.plan;
     let init_latent = request.image.as_ref().map(|image| InitLatent {
         mean: image.iter().copied().collect(),
         deviation: None,
-        inpaint_mask: request.latent_mask(1),
+        inpaint_mask: request.mask.as_ref().map(|mask| mask.iter().copied().collect()),
     });
     let mut generators: Vec<_> =
         (0..count as u64).map(|number| Generator::new(request.seed.wrapping_add(number))).collect();

@@ -38,6 +38,8 @@ pub struct GuidedDenoiser<'a> {
     guidance: &'a Guidance,
     variances: Option<&'a Variances>,
     sample_len: usize,
+    /// An input of a sample's size that each image has its own of, in place of the conditioning's.
+    own_input: Option<Input<'static>>,
     /// That of the last evaluation, as are the two buffers.
     timestep: f32,
     head_values: Vec<f32>,
@@ -56,10 +58,15 @@ impl<'a> GuidedDenoiser<'a> {
             guidance,
             variances,
             sample_len,
+            own_input: None,
             timestep: 0.0,
             head_values: Vec::new(),
             negative_predictions: Vec::new(),
         }
+    }
+
+    pub fn set_own_input(&mut self, input: Input<'static>) {
+        self.own_input = Some(input);
     }
 
     /// Runs any number of images, a batch at a time.
@@ -69,6 +76,10 @@ impl<'a> GuidedDenoiser<'a> {
         for start in (0..samples.len()).step_by(batch_len) {
             let batch = start..samples.len().min(start + batch_len);
             let mut inputs: TVec<Input> = conditioning.iter().map(Input::borrowed).collect();
+            if let Some(own) = &self.own_input {
+                inputs.retain(|input| input.name != own.name);
+                inputs.push(Input { values: own.values.slice(batch.clone()), ..own.borrowed() });
+            }
             inputs.push(Input::floats(SAMPLE, &samples[batch.clone()]));
             inputs.push(Input::floats(TIMESTEP, &timestep[..]));
             let mut outputs: TVec<Output> = TVec::new();

@@ -5,6 +5,7 @@ use ndarray::{Array3, ArrayView2, ArrayView3};
 
 use super::networks::Variant;
 use super::session::Session;
+use super::size::Size;
 use crate::bundle::Input;
 use crate::bundle::names::{CODEBOOK, DECODER, ENCODER, IMAGE, LATENT};
 use crate::error::require;
@@ -30,7 +31,13 @@ impl Session {
         })
     }
 
-    pub(super) fn decode_sample(&mut self, sample: &[f32]) -> Result<Vec<f32>> {
+    /// The image at the size that was asked for.
+    pub(super) fn decode_sample(&mut self, sample: &[f32]) -> Result<Array3<f32>> {
+        let decoded = Array3::from_shape_vec(self.image_shape(), self.run_decoder(sample)?)?;
+        Ok(self.networks.variant().size.crop(decoded))
+    }
+
+    fn run_decoder(&mut self, sample: &[f32]) -> Result<Vec<f32>> {
         let Some(latent) = &self.manifest().latent else { return Ok(sample.into()) };
         let mut values: Vec<f32> = sample.iter().map(|value| value / latent.scale).collect();
         if latent.is_quantised {
@@ -49,15 +56,18 @@ impl Session {
     /// The image that a [`Preview::estimate`](crate::Preview::estimate) stands for.
     pub fn decode(&mut self, estimate: ArrayView3<f32>) -> Result<Array3<f32>> {
         let sample_shape: [usize; 3] = estimate.dim().into();
-        let image_shape @ [_, height, width] = self.manifest().image_shape(sample_shape);
-        let usual = self.model.sample_shape;
+        let mut size = self.networks.variant().size;
+        if size.sample_shape != sample_shape {
+            size = Size::of_sample(self.manifest(), sample_shape);
+        }
+        let [_, height, width] = size.image_shape;
+        let usual = self.model.size.sample_shape;
         require!(
-            self.model.sample_shape_for(Some(width), Some(height)).is_ok_and(|valid| valid == sample_shape),
+            self.model.size.resized(self.manifest(), Some(width), Some(height)).is_ok_and(|valid| valid == size),
             "the estimate has the shape {sample_shape:?}, which this model does not make; its usual one is {usual:?}"
         );
-        self.networks.select(Variant { sample_shape, canceller: None, ..self.networks.variant().clone() });
-        let sample: Vec<f32> = estimate.iter().copied().collect();
-        Ok(Array3::from_shape_vec(image_shape, self.decode_sample(&sample)?)?)
+        self.networks.select(Variant { size, canceller: None, ..self.networks.variant().clone() });
+        self.decode_sample(&estimate.iter().copied().collect::<Vec<_>>())
     }
 }
 

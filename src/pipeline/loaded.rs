@@ -1,13 +1,17 @@
 //! What is known of a model once it is loaded. It never changes, and all its sessions share it.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 
-use super::adapters;
 use super::model_files::{Base, Change, ModelFiles};
 use super::options::LoadOptions;
+use super::size::Size;
+use super::{adapters, embeddings};
 use crate::bundle::tables::Tables;
 use crate::bundle::{Assumption, Defaults, Manifest};
 use crate::checkpoint::adapter::AdapterSet;
+use crate::checkpoint::embedding::Embedding;
 use crate::error::{Field, InvalidRequest, require};
 use crate::family::{self, Family};
 use crate::process::{Schedule, ScheduleConfig};
@@ -18,6 +22,8 @@ pub struct LoadedModel {
     pub(super) files: ModelFiles,
     /// Those that it was loaded with.
     pub(super) adapters: AdapterSet,
+    pub(super) lora_dir: Option<PathBuf>,
+    pub(super) embeddings: Vec<Embedding>,
     pub family: &'static dyn Family,
     /// With the user's changes, unlike the manifest's. So are the defaults.
     pub schedule: Schedule,
@@ -25,7 +31,7 @@ pub struct LoadedModel {
     /// Whether some of the schedule is a guess.
     pub is_schedule_assumed: bool,
     /// For a request that names no size.
-    pub sample_shape: [usize; 3],
+    pub(super) size: Size,
 }
 
 /// A schedule from settings that the caller has given.
@@ -35,26 +41,34 @@ pub fn requested_schedule(config: ScheduleConfig) -> Result<Schedule> {
 
 /// What the options change in a model's files.
 pub fn changes(options: &LoadOptions) -> Vec<Change> {
-    options.vae.clone().map(Change::Autoencoder).into_iter().collect()
+    let control_net = options.control_net.clone().map(Change::ControlNet);
+    control_net.into_iter().chain(options.vae.clone().map(Change::Autoencoder)).collect()
 }
 
 impl LoadedModel {
     pub fn open(base: Base, options: &LoadOptions) -> Result<Self> {
         options.device.check()?;
+        if let Some(folder) = &options.lora_dir {
+            require!(folder.is_dir(), Field::LoraDir, " is ", folder.display(), ", which is not a folder");
+        }
         let files = ModelFiles::open(base, changes(options), &options.progress)?;
         let mut settings = files.bundle().manifest().clone();
-        let sample_shape = resized(&settings, settings.sample_shape, options.width, options.height)?;
+        let size =
+            Size::of_sample(&settings, settings.sample_shape).resized(&settings, options.width, options.height)?;
+        let family = family::of(&settings)?;
         options.schedule.apply(&mut settings)?;
         let schedule = requested_schedule(settings.schedule.clone())?;
         settings.note_assumptions(&options.progress);
         Ok(Self {
             adapters: adapters::open(options, files.bundle())?,
             files,
-            family: family::of(&settings)?,
+            lora_dir: options.lora_dir.clone(),
+            embeddings: embeddings::open(&options.embeddings, family, &options.progress)?,
+            family,
             schedule,
             defaults: settings.defaults,
             is_schedule_assumed: settings.assumed.iter().any(Assumption::is_about_schedule),
-            sample_shape,
+            size,
         })
     }
 
@@ -89,12 +103,7 @@ impl LoadedModel {
     }
 
     pub fn tables(&self) -> Tables {
-        adapters::tables(self.files.bundle(), &self.adapters, self.sample_shape, self.schedule.config())
-    }
-
-    /// The shape of what is denoised for images of this size.
-    pub fn sample_shape_for(&self, width: Option<usize>, height: Option<usize>) -> Result<[usize; 3]> {
-        resized(self.manifest(), self.sample_shape, width, height)
+        adapters::tables(self.files.bundle(), &self.adapters, self.size.sample_shape, self.schedule.config())
     }
 
     /// The settings for what a request with this sampler leaves open.
@@ -118,27 +127,4 @@ impl LoadedModel {
         require!((0.0..=100.0).contains(&scale), Field::CfgScale, " is {scale}, but must be from 0 to 100");
         Ok(Some(scale.max(1.0)))
     }
-}
-
-/// `sample_shape`, with the sides changed for which the image has another size.
-fn resized(
-    manifest: &Manifest,
-    sample_shape: [usize; 3],
-    width: Option<usize>,
-    height: Option<usize>,
-) -> Result<[usize; 3]> {
-    let side = |field: Field, wanted: Option<usize>, usual: usize| -> Result<usize> {
-        let wanted = wanted.unwrap_or(usual);
-        require!(
-            manifest.size_multiple.is_some() || wanted == usual,
-            field,
-            " is {wanted}, but this model's graph is fixed at {usual}"
-        );
-        match manifest.fault_of_side(field, wanted) {
-            Some(fault) => Err(InvalidRequest(fault).into()),
-            None => Ok(wanted / manifest.factor()),
-        }
-    };
-    let [_, usual_height, usual_width] = manifest.image_shape(sample_shape);
-    Ok([sample_shape[0], side(Field::Height, height, usual_height)?, side(Field::Width, width, usual_width)?])
 }

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use ndarray::{Array3, Array4, ArrayView3};
 
-use super::adapters;
 use super::loaded::{self, LoadedModel};
 use super::model_files::{Base, Change};
 use super::model_source::ModelSource;
@@ -16,6 +15,7 @@ use super::preview::Preview;
 use super::request::Request;
 use super::resolve::find_solver;
 use super::session::Session;
+use super::{adapters, embeddings};
 use crate::backend::DeviceOptions;
 use crate::bundle::{Manifest, cache};
 use crate::checkpoint::adapter::Adapter;
@@ -24,6 +24,8 @@ use crate::progress::Progress;
 
 /// The model that the command line uses unless it is given another.
 pub const DEFAULT_MODEL: &str = "google/ddpm-cifar10-32";
+/// The model that it uses for a prompt.
+pub const DEFAULT_PROMPT_MODEL: &str = "IDKiro/sdxs-512-dreamshaper";
 
 /// A diffusion model: its manifest, graphs and weights. No request changes it.
 ///
@@ -37,8 +39,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a bundle, a diffusers or optimum folder, an ONNX file or a hub id. All but a bundle are
-    /// exported to the cache on first use.
+    /// Opens a bundle, a diffusers or optimum folder, a single-file checkpoint, an ONNX file, a hub id or the short
+    /// name of a [`KnownModel`](crate::KnownModel). All but a bundle are exported to the cache on first use.
     pub fn load(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         let loaded = Arc::new(LoadedModel::open(Base::Model(model.as_ref().into()), &options)?);
         let LoadOptions { device, progress, .. } = options;
@@ -50,7 +52,8 @@ impl Model {
     pub fn is_at_hand(model: impl AsRef<Path>, options: &LoadOptions) -> bool {
         let has_base = ModelSource::find(model.as_ref()).is_ok_and(|source| source.is_at_hand());
         let has_adapters = adapters::named_in(options).iter().all(Adapter::is_at_hand);
-        has_base && has_adapters && loaded::changes(options).iter().all(Change::is_at_hand)
+        let has_embeddings = options.embeddings.iter().all(|name| embeddings::is_at_hand(name));
+        has_base && has_adapters && has_embeddings && loaded::changes(options).iter().all(Change::is_at_hand)
     }
 
     /// A new session, with the device and the progress that the model was loaded with.
@@ -80,7 +83,7 @@ impl Model {
 
     /// The channels, height and width of its images, for a request that names no size.
     pub fn shape(&self) -> [usize; 3] {
-        self.manifest().image_shape(self.loaded.sample_shape)
+        self.loaded.size.image_shape
     }
 
     /// A hash that changes when any of its files does, when a release exports them otherwise, or with the adapters
@@ -97,7 +100,7 @@ impl Model {
     /// settings would now have, at the model's usual size.
     pub fn solver_key(&self, steps: usize, cfg_scale: Option<f64>) -> Result<Option<String>> {
         let model = &self.loaded;
-        let solver = find_solver(&model.tables(), &model.schedule, model.sample_shape, steps, cfg_scale)?;
+        let solver = find_solver(&model.tables(), &model.schedule, model.size.sample_shape, steps, cfg_scale)?;
         Ok(solver.map(|solver| solver.key))
     }
 

@@ -11,7 +11,7 @@ use crate::checkpoint::adapter::AdapterSet;
 use crate::checkpoint::{Checkpoint, Location};
 use crate::error::{Field, message};
 use crate::export::{REVISION, head, merge_adapters};
-use crate::family::{AutoencoderFiles, Untrained};
+use crate::family::{self, AutoencoderFiles, ControlNetFiles, Untrained};
 use crate::progress::Progress;
 use crate::sampler::Variance;
 
@@ -26,8 +26,8 @@ pub enum Base {
 /// Each makes another bundle in the cache, which holds what has changed and refers to the rest.
 #[derive(Clone)]
 pub enum Change {
-    /// From a folder or the hub.
     Autoencoder(PathBuf),
+    ControlNet(PathBuf),
     /// Training starts from weights that have the adapters in them. Requests leave adapters to the back end.
     MergedAdapters(AdapterSet),
     VarianceHead(Variance),
@@ -105,6 +105,8 @@ impl Change {
             Self::MergedAdapters(adapters) => {
                 derive(base, &adapters.key(), cache, |writer| merge_adapters(base, adapters, writer))
             }
+            Self::ControlNet(name) => with_control_net(base, name, cache)
+                .with_context(|| message!("cannot use ", Field::ControlNet, " ", name.display())),
             Self::VarianceHead(kind) => {
                 derive(base, &head_output(*kind), cache, |writer| head::add(base, *kind, writer, progress))
             }
@@ -116,6 +118,10 @@ impl Change {
         match self {
             Self::Autoencoder(name) => {
                 Location::parse(name).is_ok_and(|location| location.is_at_hand(&locate_autoencoder))
+            }
+            Self::ControlNet(name) => {
+                let locate = |checkpoint: &Checkpoint| ControlNetFiles::read(checkpoint)?.locate_weights(checkpoint);
+                Location::parse(name).is_ok_and(|location| location.is_at_hand(&locate))
             }
             Self::MergedAdapters(_) | Self::VarianceHead(_) => true,
         }
@@ -139,15 +145,17 @@ fn derive(
 }
 
 fn locate_autoencoder(checkpoint: &Checkpoint) -> Result<()> {
-    AutoencoderFiles::alone(checkpoint)?.locate_weights(checkpoint).map(drop)
+    AutoencoderFiles::alone(checkpoint, 1.0)?.locate_weights(checkpoint)
 }
 
 fn with_autoencoder(base: &Bundle, name: &Path, cache: &mut BundleCache) -> Result<Bundle> {
     let progress = cache.progress();
     let mut manifest = base.manifest().clone();
-    ensure!(manifest.latent.is_some(), "this model works on pixels, so it has no autoencoder");
+    let own = manifest.latent.as_ref().context("this model works on pixels, so it has no autoencoder")?;
+    // The tiny autoencoder's latents need no scaling, so its scale says nothing of a large one's.
+    let usual_scale = if own.has_variance { own.scale } else { family::of(&manifest)?.latent_scale() };
     let checkpoint = Location::parse(name)?.fetch(progress, &locate_autoencoder)?;
-    let autoencoder = AutoencoderFiles::alone(&checkpoint)?;
+    let autoencoder = AutoencoderFiles::alone(&checkpoint, usual_scale)?;
     let channels = autoencoder.latent_channels();
     let factor = autoencoder.factor();
     ensure!(
@@ -157,5 +165,19 @@ fn with_autoencoder(base: &Bundle, name: &Path, cache: &mut BundleCache) -> Resu
     derive(base, &checkpoint.identity()?, cache, |writer| {
         autoencoder.build(&checkpoint, &mut manifest, writer, progress)?;
         Ok(manifest)
+    })
+}
+
+fn with_control_net(base: &Bundle, name: &Path, cache: &mut BundleCache) -> Result<Bundle> {
+    let progress = cache.progress();
+    let locate = |checkpoint: &Checkpoint| {
+        let control_net = ControlNetFiles::read(checkpoint)?;
+        control_net.check_fits(base)?;
+        control_net.locate_weights(checkpoint)
+    };
+    let checkpoint = Location::parse(name)?.fetch(progress, &locate)?;
+    let change = format!("control {}", checkpoint.identity()?);
+    derive(base, &change, cache, |writer| {
+        ControlNetFiles::read(&checkpoint)?.build(&checkpoint, base, writer, progress)
     })
 }

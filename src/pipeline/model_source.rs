@@ -18,6 +18,7 @@ pub enum ModelSource {
 
 impl ModelSource {
     pub fn find(model: &Path) -> Result<Self> {
+        let model = family::full_name(model);
         if model.join(MANIFEST).is_file() {
             Ok(Self::Bundle(Bundle::open(model)?.into()))
         } else {

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::memory;
 use super::model_files::ModelFiles;
+use super::size::Size;
 use super::tokenizers::Tokenizers;
 use crate::backend::{Backend, Device, Network, Precision};
 use crate::bundle::names::{DECODER, DENOISER};
@@ -20,7 +21,9 @@ pub struct Variant {
     pub files: ModelFiles,
     /// The model's, and then the request's.
     pub adapters: AdapterSet,
-    pub sample_shape: [usize; 3],
+    pub size: Size,
+    /// The length of the contexts that the denoiser takes.
+    pub chunks: usize,
     /// Whether `f32` takes the place of `half`.
     pub needs_f32: bool,
     pub canceller: Option<Canceller>,
@@ -73,13 +76,13 @@ impl Networks {
         }
         self.progress = self.progress.for_request(variant.canceller.as_ref());
         self.variant = variant;
-        if self.checked_shape != Some(self.variant.sample_shape) {
+        if self.checked_shape != Some(self.variant.size.sample_shape) {
             self.fit_memory();
         }
     }
 
     fn fit_memory(&mut self) {
-        let shape = self.variant.sample_shape;
+        let shape = self.variant.size.sample_shape;
         self.checked_shape = Some(shape);
         // Those that were compiled for another size would count against the free memory.
         let manifest = self.variant.files.bundle().manifest();
@@ -102,10 +105,6 @@ impl Networks {
 
     pub fn device(&self) -> &Device {
         &self.device
-    }
-
-    pub fn progress(&self) -> &Progress {
-        &self.progress
     }
 
     /// Calls `read` on the bundle, and again on a mended one if it finds damage in the cache.
@@ -189,12 +188,16 @@ impl Encoders for Networks {
         self.bundle().manifest()
     }
 
+    fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
     fn tokenise(&mut self, file: &str, text: &str) -> Result<Vec<u32>> {
         self.tokenizers.tokenise(self.variant.files.bundle(), file, text)
     }
 
     fn run(&mut self, component: &str, inputs: &[Input]) -> Result<Conditioning> {
-        let signature = self.manifest().signature(component, self.variant.sample_shape)?;
+        let signature = self.manifest().signature(component, self.variant.size.sample_shape)?;
         let specs = signature.outputs.clone();
         let mut buffers: Vec<Vec<f32>> = specs.iter().map(|spec| vec![0.0; spec.len()]).collect();
         let mut outputs: Vec<Output> =

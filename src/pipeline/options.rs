@@ -18,8 +18,14 @@ pub struct LoadOptions {
     pub lora: Option<PathBuf>,
     /// Adapters for all requests, each at its own strength.
     pub adapters: Vec<Adapter>,
-    /// An autoencoder to use in place of its own: a diffusers folder or a hub id.
+    /// The folder that a prompt's `<lora:name:strength>` looks in. Without it, such a prompt is refused.
+    pub lora_dir: Option<PathBuf>,
+    /// Textual inversions. A prompt calls each by its file's stem.
+    pub embeddings: Vec<PathBuf>,
+    /// An autoencoder to use in place of its own: a single file, a diffusers folder or a hub id.
     pub vae: Option<PathBuf>,
+    /// A ControlNet, likewise. Each request then has a `control_image`.
+    pub control_net: Option<PathBuf>,
     /// Where and how it runs.
     pub device: DeviceOptions,
     /// Changes to its schedule.

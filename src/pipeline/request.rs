@@ -12,7 +12,8 @@ use crate::progress::Canceller;
 use crate::sampler::{Sampler, SamplerConfig, Variance};
 
 const MOST_IMAGES: usize = 1_000_000;
-const MOST_ADAPTERS: usize = 64;
+pub const MOST_ADAPTERS: usize = 64;
+const STRONGEST_CONTROL: f64 = 10.0;
 /// The most values that are held at once: a gigabyte of them.
 pub const MOST_VALUES: usize = 1 << 28;
 
@@ -51,10 +52,19 @@ pub struct Request {
     /// The pixels of that image to repaint. The others come back unchanged.
     #[serde(with = "array_serde")]
     pub mask: Option<Array2<bool>>,
-    /// What to show, for a model that takes a prompt.
+    /// What to show, for a model that takes a prompt. It is in the syntax of AUTOMATIC1111's web UI.
     pub prompt: Option<String>,
     /// What guidance steers away from.
     pub negative_prompt: Option<String>,
+    /// Whether brackets, `BREAK` and `<lora:…>` in the two prompts are text like any other.
+    pub plain_prompt: bool,
+    /// The text encoder's layer that is read, counted back from 1 for the last, if not the model's usual one.
+    pub clip_skip: Option<usize>,
+    /// The picture that the model's ControlNet reads, in the form of `image`.
+    #[serde(with = "array_serde")]
+    pub control_image: Option<Array3<f32>>,
+    /// What the ControlNet's effect is multiplied by. By default 1.
+    pub control_strength: Option<f64>,
     /// How closely the prompt is followed, if not as is usual for the model. Up to 1 there is no guidance.
     pub cfg_scale: Option<f64>,
     /// Adapters for this request alone, on top of those that the model was loaded with.
@@ -82,6 +92,10 @@ impl Default for Request {
             mask: None,
             prompt: None,
             negative_prompt: None,
+            plain_prompt: false,
+            clip_skip: None,
+            control_image: None,
+            control_strength: None,
             cfg_scale: None,
             adapters: Vec::new(),
             canceller: Canceller::default(),
@@ -102,6 +116,12 @@ impl Request {
             " need ",
             Field::Image
         );
+        require!(self.clip_skip != Some(0), Field::ClipSkip, " is 0, but the last layer is 1");
+        if let Some(strength) = self.control_strength {
+            require!(self.control_image.is_some(), Field::ControlStrength, " needs ", Field::ControlImage);
+            let is_in_range = (0.0..=STRONGEST_CONTROL).contains(&strength);
+            require!(is_in_range, Field::ControlStrength, " is {strength}, but must be from 0 to {STRONGEST_CONTROL}");
+        }
         let adapters = self.adapters.len();
         require!(adapters <= MOST_ADAPTERS, Field::Adapters, " has {adapters} entries, but may have {MOST_ADAPTERS}");
         require!(
@@ -125,12 +145,13 @@ impl Request {
         }
     }
 
-    /// Refuses a start image or a mask that does not suit images of `shape`.
-    pub(super) fn check_start(&self, shape: [usize; 3]) -> Result<()> {
-        if let Some(image) = &self.image {
+    /// Refuses a picture or a mask that does not suit images of `shape`.
+    pub(super) fn check_shapes(&self, shape: [usize; 3]) -> Result<()> {
+        for (field, image) in [(Field::Image, &self.image), (Field::ControlImage, &self.control_image)] {
+            let Some(image) = image else { continue };
             let own = image.shape();
-            require!(own == shape, Field::Image, " has the shape {own:?}, but the request's images have {shape:?}");
-            require!(image.iter().all(|value| value.is_finite()), Field::Image, " holds NaN or infinity");
+            require!(own == shape, field, " has the shape {own:?}, but the request's images have {shape:?}");
+            require!(image.iter().all(|value| value.is_finite()), field, " holds NaN or infinity");
         }
         if let Some(mask) = &self.mask {
             let own = mask.shape();
@@ -143,11 +164,5 @@ impl Request {
             );
         }
         Ok(())
-    }
-
-    /// The mask at 1/`factor` of its size. A latent pixel is repainted if any pixel that it stands for is.
-    pub(super) fn latent_mask(&self, factor: usize) -> Option<Vec<bool>> {
-        let squares = self.mask.as_ref()?.exact_chunks((factor, factor));
-        Some(squares.into_iter().map(|square| square.iter().any(|&is_repainted| is_repainted)).collect())
     }
 }

@@ -7,8 +7,10 @@ use ndarray::{Array2, Array3, ArrayView3};
 
 use super::guided_denoiser::{Guidance, Variances};
 use super::loaded::LoadedModel;
+use super::lora_tags;
 use super::networks::Variant;
-use super::request::{MOST_VALUES, Request};
+use super::picture_inputs::PictureInputs;
+use super::request::{MOST_ADAPTERS, MOST_VALUES, Request};
 use super::session::Session;
 use crate::bundle::tables::{self, Tables};
 use crate::bundle::{Assumption, cache, names};
@@ -30,7 +32,9 @@ pub struct ResolvedRequest {
     pub(super) variances: Option<Variances>,
     pub(super) guidance: Guidance,
     pub(super) init_latent: Option<InitLatent>,
+    pub(super) masked_latent: Option<InitLatent>,
     pub(super) inpainting: Option<Inpainting>,
+    prompt: Option<String>,
     sampler: SamplerConfig,
     cfg_scale: Option<f64>,
     solver_key: Option<String>,
@@ -45,7 +49,12 @@ pub struct Inpainting {
 impl ResolvedRequest {
     /// The channels, height and width of its images.
     pub fn shape(&self) -> [usize; 3] {
-        self.variant.files.bundle().manifest().image_shape(self.variant.sample_shape)
+        self.variant.size.image_shape
+    }
+
+    /// The prompt, without the tags that name adapters.
+    pub fn prompt(&self) -> Option<&str> {
+        self.prompt.as_deref()
     }
 
     /// The sampler, with all the options that apply to it.
@@ -63,7 +72,7 @@ impl ResolvedRequest {
         self.cfg_scale
     }
 
-    /// All the adapters that apply: the model's, and then the request's.
+    /// All the adapters that apply: the model's, the request's, and then those that its prompt names.
     pub fn adapters(&self) -> &[Adapter] {
         self.variant.adapters.adapters()
     }
@@ -135,6 +144,12 @@ pub fn find_solver(
     })
 }
 
+/// A request's prompt without its tags, and its adapters with those that the tags name.
+struct Untagged {
+    prompt: Option<String>,
+    adapters: Vec<Adapter>,
+}
+
 struct ChosenSampler {
     planned: Planned,
     solver_key: Option<String>,
@@ -145,18 +160,22 @@ impl Session {
     /// not started.
     pub fn resolve(&mut self, request: &Request) -> Result<ResolvedRequest> {
         request.check()?;
-        self.select_for(request, &request.adapters)?;
+        let Untagged { prompt, adapters } = self.untagged(request)?;
+        self.select_for(request, &adapters)?;
+        if let Some(defaults) = self.model.defaults(Sampler::Auto).filter(|_| request.image.is_some()) {
+            defaults.check_takes_image()?;
+        }
         let cfg_scale = self.model.cfg_scale(request.cfg_scale, request.sampler)?;
         let ChosenSampler { planned, solver_key } = self.choose_sampler(request.sampler_config(), cfg_scale)?;
         let variances = planned.config.variance.map(|variance| self.variances(variance, cfg_scale)).transpose()?;
-        request.check_start(self.image_shape())?;
+        self.check_pictures(request)?;
+        let prompts = self.prepare_prompts(&[prompt.as_deref()], request, cfg_scale)?;
+        self.note_cropping();
 
-        let guidance = self.guidance(request.prompt.as_deref(), request.negative_prompt.as_deref(), cfg_scale)?;
-        let mut init_latent = None;
-        if let Some(image) = &request.image {
-            let inpaint_mask = request.latent_mask(self.manifest().factor());
-            init_latent = Some(InitLatent { inpaint_mask, ..self.encode_image(image.iter().copied().collect())? });
-        }
+        let PictureInputs { conditioning, masked_latent } = self.picture_inputs(request)?;
+        let guidance = self.guidances(prompts, &conditioning)?.remove(0);
+        let start = request.image.as_ref().filter(|_| !self.starts_from_noise(planned.config));
+        let init_latent = start.map(|image| self.init_latent(image, request.mask.as_ref())).transpose()?;
         let inpainting = request.mask.clone().and_then(|mask| Some(Inpainting { image: request.image.clone()?, mask }));
         Ok(ResolvedRequest {
             model: Arc::clone(&self.model),
@@ -167,16 +186,48 @@ impl Session {
             variances,
             guidance,
             init_latent,
+            masked_latent,
             inpainting,
+            prompt,
             sampler: planned.config,
             cfg_scale,
             solver_key,
         })
     }
 
+    fn untagged(&self, request: &Request) -> Result<Untagged> {
+        let mut untagged = Untagged { prompt: request.prompt.clone(), adapters: request.adapters.clone() };
+        if let Some(prompt) = request.prompt.as_deref().filter(|_| !request.plain_prompt) {
+            let lora_tags::Tagged { text, tags } = lora_tags::split(prompt);
+            let count = tags.len();
+            require!(count <= MOST_ADAPTERS, Field::Prompt, " names {count} adapters, but may name {MOST_ADAPTERS}");
+            for tag in tags {
+                untagged.adapters.push(lora_tags::adapter(tag, self.model.lora_dir.as_deref())?);
+            }
+            untagged.prompt = Some(text);
+        }
+        Ok(untagged)
+    }
+
+    fn note_cropping(&self) {
+        let [_, height, width] = self.networks.variant().size.image_shape;
+        let [_, made_height, made_width] = self.image_shape();
+        if [height, width] != [made_height, made_width] {
+            let multiple = self.manifest().side_multiple();
+            self.progress().note(format!(
+                "this model makes sides that are multiples of {multiple}, so the image is made at {made_width}x{made_height} and cropped to {width}x{height}"
+            ));
+        }
+    }
+
+    /// At full strength an inpainting denoiser learns of the picture through its own inputs alone.
+    fn starts_from_noise(&self, config: SamplerConfig) -> bool {
+        config.strength.is_none_or(|strength| strength == 1.0 && self.is_for_inpainting())
+    }
+
     /// Takes on the request's size and canceller, and `adapters` on top of the model's own.
     fn select_for(&mut self, request: &Request, adapters: &[Adapter]) -> Result<()> {
-        let sample_shape = self.model.sample_shape_for(request.width, request.height)?;
+        let size = self.model.size.resized(self.model.manifest(), request.width, request.height)?;
         let progress = self.progress().for_request(Some(&request.canceller));
         progress.check()?;
         let recent = &self.networks.variant().adapters;
@@ -184,7 +235,8 @@ impl Session {
         self.networks.select(Variant {
             files: self.model.files.clone(),
             adapters,
-            sample_shape,
+            size,
+            chunks: 1,
             needs_f32: false,
             canceller: Some(request.canceller.clone()),
         });
@@ -220,7 +272,20 @@ impl Session {
         if let Some(defaults) = defaults.as_ref().filter(|_| config.sampler == Sampler::Auto) {
             config.sampler = defaults.sampler;
         }
-        let planned = config.plan(schedule, shape, defaults.map(|defaults| defaults.steps))?;
+        let strength = config.strength;
+        if self.starts_from_noise(config) {
+            config.strength = None;
+        }
+        let mut planned = config.plan(schedule, shape, defaults.map(|defaults| defaults.steps))?;
+        planned.config.strength = strength;
+        if let Some(only) = self.model.defaults(Sampler::Auto).and_then(|defaults| defaults.only_timestep)
+            && planned.plan.levels().iter().any(|level| level.index.round() != only as f64)
+        {
+            self.progress().note(message!(
+                "this model was distilled for one step at timestep {only}, and makes poor images at others; leave out ",
+                Message::list(&[Field::Steps, Field::Sampler, Field::Spacing])
+            ));
+        }
         Ok(ChosenSampler { planned, solver_key: None })
     }
 

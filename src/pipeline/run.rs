@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use ndarray::{Array4, ArrayView3, Axis};
+use ndarray::{Array3, Array4, ArrayView3, Axis};
 
 use super::guided_denoiser::GuidedDenoiser;
 use super::preview::{WatchedDenoiser, Watcher};
@@ -11,6 +11,8 @@ use super::request::Request;
 use super::resolve::{Inpainting, ResolvedRequest};
 use super::session::Session;
 use crate::backend::{Network, Precision};
+use crate::bundle::Input;
+use crate::bundle::names::MASKED_LATENT;
 use crate::error::{Field, NotFinite, message, require};
 use crate::progress::{Progress, Stage};
 use crate::sampler::{Executor, Generator};
@@ -82,7 +84,7 @@ impl Session {
                 if let Some(inpainting) = &resolved.inpainting {
                     restore_unmasked(&mut image, inpainting);
                 }
-                let image = ArrayView3::from_shape(resolved.shape(), &image)?;
+                let image = image.view();
                 receive(number, image)?;
                 if !has_noted_range && let Some(fault) = resolved.fault_of_range(image) {
                     progress.note(fault);
@@ -111,7 +113,7 @@ fn group_size(resolved: &ResolvedRequest) -> usize {
 }
 
 /// An autoencoder changes every pixel a little.
-fn restore_unmasked(image: &mut [f32], inpainting: &Inpainting) {
+fn restore_unmasked(image: &mut Array3<f32>, inpainting: &Inpainting) {
     let originals = inpainting.image.iter().zip(inpainting.mask.iter().cycle());
     for (pixel, (&original, &is_repainted)) in image.iter_mut().zip(originals) {
         if !is_repainted {
@@ -136,12 +138,17 @@ impl Group<'_> {
         watcher: Option<&mut Watcher>,
     ) -> Result<&'e [f32]> {
         let resolved = self.resolved;
-        let shape = resolved.variant.sample_shape;
+        let shape = resolved.variant.size.sample_shape;
         let precision = network.precision();
         let mut generators: Vec<Generator> =
             self.numbers.clone().map(|number| Generator::new(resolved.seed.wrapping_add(number as u64))).collect();
         let mut guided =
             GuidedDenoiser::new(network, shape.iter().product(), &resolved.guidance, resolved.variances.as_ref());
+        executor.start(&mut guided, &mut generators)?;
+        // diffusers draws these after the start noise.
+        if let Some(masked_latent) = &resolved.masked_latent {
+            guided.set_own_input(Input::floats(MASKED_LATENT, masked_latent.draw_each(&mut generators)));
+        }
         let mut denoiser = WatchedDenoiser {
             denoiser: &mut guided,
             watcher,
@@ -151,7 +158,7 @@ impl Group<'_> {
             evaluations: 0,
         };
         self.report(0)?;
-        let samples = executor.run(&mut denoiser, &mut generators, |step| self.report(step + 1));
+        let samples = executor.finish(&mut denoiser, &mut generators, |step| self.report(step + 1));
         samples.map_err(|error| with_remedy(error, precision))
     }
 

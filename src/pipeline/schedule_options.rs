@@ -65,7 +65,7 @@ impl ScheduleOptions {
         match assumption {
             Assumption::Betas => states_betas || names_ddpm,
             Assumption::MissingScheduler => states_betas,
-            Assumption::Prediction => self.prediction.is_some(),
+            Assumption::Prediction | Assumption::ProbedPrediction(_) => self.prediction.is_some(),
             _ => false,
         }
     }

@@ -12,6 +12,7 @@ use crate::bundle::names::DENOISER;
 use crate::bundle::tables::Tables;
 use crate::bundle::{Bundle, Manifest, Signature};
 use crate::checkpoint::adapter::WeightChanges;
+use crate::family::Encoders;
 use crate::progress::Progress;
 use crate::sampler::Variance;
 
@@ -28,7 +29,8 @@ fn own_variant(model: &LoadedModel) -> Variant {
     Variant {
         files: model.files.clone(),
         adapters: model.adapters.clone(),
-        sample_shape: model.sample_shape,
+        size: model.size,
+        chunks: 1,
         needs_f32: false,
         canceller: None,
     }
@@ -67,13 +69,14 @@ impl Session {
 
     /// The shape of what is denoised: latents, or else images.
     pub(crate) fn sample_shape(&self) -> [usize; 3] {
-        self.networks.variant().sample_shape
+        self.networks.variant().size.sample_shape
     }
 
     pub(crate) fn sample_len(&self) -> usize {
         self.sample_shape().iter().product()
     }
 
+    /// That of the images that the networks make, before any cropping.
     pub(crate) fn image_shape(&self) -> [usize; 3] {
         self.manifest().image_shape(self.sample_shape())
     }
@@ -112,7 +115,7 @@ impl Session {
     }
 
     pub(crate) fn denoiser_signature(&self, head: Option<Variance>) -> Result<Signature> {
-        self.manifest().signature_with_head(DENOISER, self.sample_shape(), head)
+        self.manifest().denoiser_signature(self.sample_shape(), self.networks.variant().chunks, head)
     }
 
     /// The denoiser, started for `count` images at a time unless it is already running.

@@ -40,6 +40,15 @@ impl InitLatent {
         }
     }
 
+    /// A latent for each generator, one after another.
+    pub fn draw_each(&self, generators: &mut [Generator]) -> Vec<f32> {
+        let mut latents = vec![0.0; generators.len() * self.mean.len()];
+        for (generator, latent) in generators.iter_mut().zip(latents.chunks_exact_mut(self.mean.len())) {
+            self.draw(generator, latent);
+        }
+        latents
+    }
+
     fn known_values(&self) -> Vec<KnownValue> {
         let Some(mask) = &self.inpaint_mask else { return Vec::new() };
         let places = (0..self.mean.len()).filter(|place| !mask[place % mask.len()]);
@@ -111,11 +120,26 @@ impl<'a> Executor<'a> {
         &mut self,
         denoiser: &mut dyn Denoiser,
         generators: &mut [Generator],
+        after_step: impl FnMut(usize) -> Result<()>,
+    ) -> Result<&[f32]> {
+        self.start(denoiser, generators)?;
+        self.finish(denoiser, generators, after_step)
+    }
+
+    /// The first part of [`Self::run`], which draws the first state and evaluates nothing.
+    pub fn start(&mut self, denoiser: &mut dyn Denoiser, generators: &mut [Generator]) -> Result<()> {
+        self.make_state(0, denoiser, generators)
+    }
+
+    /// The rest of [`Self::run`].
+    pub fn finish(
+        &mut self,
+        denoiser: &mut dyn Denoiser,
+        generators: &mut [Generator],
         mut after_step: impl FnMut(usize) -> Result<()>,
     ) -> Result<&[f32]> {
         let len = generators.len() * self.image_len;
         let steps = self.plan.levels().len();
-        self.make_state(0, denoiser, generators)?;
         for n in 0..steps {
             self.evaluate(n, denoiser, len)?;
             self.make_state(n + 1, denoiser, generators)?;

@@ -8,7 +8,7 @@ use super::hash::WeightsHash;
 use super::mapped::MappedTensor;
 use crate::files::MappedFile;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TensorMap {
     tensors: BTreeMap<String, MappedTensor>,
     /// The files that they lie in, each once.
@@ -38,6 +38,17 @@ impl TensorMap {
     /// In order of name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &MappedTensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// Each tensor under the name that `rename` gives it. Those that get none are left out.
+    pub fn renamed(&self, rename: impl Fn(&str) -> Option<String>) -> Self {
+        let mut renamed = Self::default();
+        for (name, tensor) in self.iter() {
+            if let Some(name) = rename(name) {
+                renamed.insert(name, tensor.clone());
+            }
+        }
+        renamed
     }
 
     pub fn files(&self) -> &[Arc<MappedFile>] {

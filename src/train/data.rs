@@ -11,10 +11,10 @@ use half::vec::HalfFloatVecExt;
 
 use super::options::Training;
 use super::records::Records;
-use crate::bundle::names::MANIFEST;
-use crate::bundle::{Input, Values};
-use crate::error::{Field, message};
-use crate::family::Conditioning;
+use crate::bundle::names::{CONTROL, MANIFEST, MASK};
+use crate::bundle::{Input, Manifest, Values};
+use crate::error::{Field, message, require};
+use crate::family::{Conditioning, Prepared};
 use crate::files;
 use crate::picture::{Decoding, ImageFolder, Photo};
 use crate::pipeline::Session;
@@ -40,12 +40,15 @@ pub struct Dataset {
 #[derive(Default)]
 struct Caption {
     text: String,
-    prepared: Conditioning,
+    prepared: Prepared,
 }
 
 impl Dataset {
     /// `near` is a folder on the disk that is to hold the decoded pictures.
     pub fn read(session: &mut Session, training: &Training, decoding: Decoding, near: &Path) -> Result<Self> {
+        let has_input = |name: &str| session.manifest().denoiser_input(name).is_some();
+        require!(!has_input(MASK), "this is an inpainting model, and training makes no masks; train its base model");
+        require!(!has_input(CONTROL), "training takes no ", Field::ControlNet, "; train the model without it");
         let shared = session.prepare(training.prompt.as_deref(), Field::Prompt)?;
         let has_captions = session.model().family.takes_prompt() && training.prompt.is_none();
         let folder = ImageFolder::list(&training.data, has_captions, |folder| folder.join(MANIFEST).exists())?;
@@ -60,7 +63,7 @@ impl Dataset {
             let mut halves = Vec::<f16>::from_f32_slice(&image);
             hasher.update(bytemuck::cast_slice(&halves));
             if let Some(caption) = captions.get(number) {
-                hash_ids(&mut hasher, &caption.prepared);
+                hash_ids(&mut hasher, &caption.prepared, session.manifest());
                 used_captions.push(caption);
             }
             if session.manifest().latent.is_some() {
@@ -135,14 +138,16 @@ impl Dataset {
 }
 
 /// As 32-bit numbers, which is how the hashes of stored runs have them.
-fn hash_ids(hasher: &mut blake3::Hasher, prepared: &Conditioning) {
-    for input in prepared {
-        let ids: Vec<u32> = input.values.to_floats().iter().map(|&id| id as u32).collect();
-        hasher.update(bytemuck::cast_slice(&ids));
+fn hash_ids(hasher: &mut blake3::Hasher, prepared: &Prepared, manifest: &Manifest) {
+    let len = manifest.text.as_ref().map_or(0, |text| text.tokens);
+    for prompt in &prepared.prompts {
+        for chunk in &prompt.chunks {
+            hasher.update(bytemuck::cast_slice(&prompt.ids(chunk, len)));
+        }
     }
 }
 
-fn encode_all(session: &mut Session, prepared: &[&Conditioning], near: &Path) -> Result<BTreeMap<String, Records>> {
+fn encode_all(session: &mut Session, prepared: &[&Prepared], near: &Path) -> Result<BTreeMap<String, Records>> {
     let mut by_input = BTreeMap::new();
     for prepared in prepared {
         for input in session.encode(prepared)? {

@@ -191,7 +191,12 @@ impl<'a> Run<'a> {
         const MOST_STEPS: usize = 12;
         let shape @ [_, height, width] = self.session.image_shape();
         let across = (SHEET_SIDE / 2 / height.max(width)).clamp(1, 4);
-        let mut request = Request { count: across * across, prompt: self.data.caption.clone(), ..Default::default() };
+        let mut request = Request {
+            count: across * across,
+            plain_prompt: self.data.caption.is_some(),
+            prompt: self.data.caption.clone(),
+            ..Default::default()
+        };
         let model = self.session.model();
         if model.schedule.config().blur.is_none() {
             let usual = model.defaults(request.sampler).map_or(model.schedule.len(), |defaults| defaults.steps);

@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use crate::backend::{Network, Precision};
+use crate::bundle::cache;
 use crate::error::{Field, NotFinite, message, require};
-use crate::pipeline::{Guidance, GuidedDenoiser, Session};
+use crate::pipeline::{Guidance, GuidedDenoiser, Request, Session};
 use crate::process::Schedule;
 use crate::progress::{Progress, Stage};
 use crate::sampler::{Denoiser, Sampler};
@@ -24,20 +25,23 @@ pub struct GuidedModel<'a> {
 
 impl<'a> GuidedModel<'a> {
     /// Encodes the prompts, or the family's examples if there are none.
-    pub fn new(session: &'a mut Session, prompts: &[String], cfg_scale: Option<f64>) -> Result<Self> {
+    pub fn new(session: &'a mut Session, prompts: &[String], request: &Request) -> Result<Self> {
         let count = prompts.len();
         require!(count <= GROUP_SIZE, Field::Prompt, " is given {count} times, but at most {GROUP_SIZE} are used");
-        let cfg_scale = session.model().cfg_scale(cfg_scale, Sampler::Auto)?;
+        let cfg_scale = session.model().cfg_scale(request.cfg_scale, Sampler::Auto)?;
         let prompts: Vec<String> = if prompts.is_empty() {
             session.model().family.example_prompts().iter().map(|&prompt| prompt.into()).collect()
         } else {
             prompts.to_vec()
         };
-        let guidances = if prompts.is_empty() {
-            vec![session.guidance(None, None, None)?]
-        } else {
-            prompts.iter().map(|prompt| session.guidance(Some(prompt), None, cfg_scale)).collect::<Result<_>>()?
-        };
+        let mut texts: Vec<Option<&str>> = prompts.iter().map(|prompt| Some(prompt.as_str())).collect();
+        if texts.is_empty() {
+            texts.push(None);
+        }
+        session.check_pictures(request)?;
+        let prepared = session.prepare_prompts(&texts, request, cfg_scale)?;
+        let pictures = session.picture_inputs(request)?;
+        let guidances = session.guidances(prepared, &pictures.conditioning)?;
         session.release_encoders();
         Ok(Self { session, cfg_scale, prompts, guidances })
     }
@@ -48,6 +52,14 @@ impl<'a> GuidedModel<'a> {
 
     pub fn takes_prompt(&self) -> bool {
         !self.prompts.is_empty()
+    }
+
+    /// What changes when any of the denoiser's conditioning does.
+    pub fn conditioning_key(&self) -> String {
+        let negatives = self.guidances.iter().filter_map(|guidance| Some(&guidance.negative.as_ref()?.conditioning));
+        let all = self.guidances.iter().map(|guidance| &guidance.conditioning).chain(negatives);
+        let values: Vec<_> = all.flatten().map(|input| input.values.to_floats()).collect();
+        cache::key(&values.iter().map(|values| bytemuck::cast_slice(values)).collect::<Vec<_>>())
     }
 
     /// A batch shares its conditioning, so images under different prompts run one by one.

@@ -145,6 +145,6 @@ fn cache_key(model: &mut GuidedModel) -> Result<String> {
     weights.extend(model.session.adapters_key());
     let graph = model.session.bundle().denoiser().graph_bytes()?;
     let sampling = format!("{precision} {STEPS} {:?} {:?}", model.session.sample_shape(), model.schedule().config());
-    let guidance = format!("{:?} {:?} {:?}", manifest.text, model.cfg_scale, model.prompts);
+    let guidance = format!("{:?} {}", model.cfg_scale, model.conditioning_key());
     Ok(cache::key(&[weights.join(" ").as_bytes(), &graph, sampling.as_bytes(), guidance.as_bytes()]))
 }

@@ -9,7 +9,7 @@ use super::options::SolverOptions;
 use super::scoring::SolverScores;
 use super::{solver, variance};
 use crate::error::require;
-use crate::pipeline::Session;
+use crate::pipeline::{Request, Session};
 use crate::sampler::Sampler;
 
 /// Learns the tables that let a model make better images in few steps: a solver, or reverse variances.
@@ -35,7 +35,18 @@ impl<'a> Tuner<'a> {
     /// A model that takes a prompt is tuned under up to 16 `prompts`, or under varied examples if there are none, and
     /// for `cfg_scale`, or else for its own scale. Blurring and consistency models are refused.
     pub fn new(session: &'a mut Session, prompts: &[String], cfg_scale: Option<f64>) -> Result<Self> {
+        Self::for_request(session, prompts, &Request { cfg_scale, ..Default::default() })
+    }
+
+    /// [`Self::new`], with the guidance scale, the negative prompt, the clip skip, the syntax, and the control image
+    /// and strength of `request`. Its other fields are not read.
+    pub fn for_request(session: &'a mut Session, prompts: &[String], request: &Request) -> Result<Self> {
+        request.check()?;
         session.select_own_variant();
+        require!(
+            session.model().defaults(Sampler::Auto).is_none_or(|defaults| defaults.only_timestep.is_none()),
+            "this model makes its image in one step at one timestep, so it needs no tuning"
+        );
         require!(
             session.model().schedule.config().blur.is_none(),
             "this model is of blurring diffusion, which has one sampler and nothing to tune"
@@ -44,7 +55,7 @@ impl<'a> Tuner<'a> {
             session.model().defaults(Sampler::Auto).is_none_or(|defaults| !defaults.sampler.is_for_distilled()),
             "this is a consistency model, which follows no trajectory that a solver could be fitted to; it needs no tuning"
         );
-        Ok(Self { model: GuidedModel::new(session, prompts, cfg_scale)? })
+        Ok(Self { model: GuidedModel::new(session, prompts, request)? })
     }
 
     /// Fits a solver, and stores it if it beats the stock samplers and the solver in use on seeds that it has not seen.

@@ -122,8 +122,8 @@ def test_a_damaged_or_newer_bundle(binary, refused, tiny, tmp_path):
         refused(["generate", "-m", bundle], ["denoiser.weights", "damaged"])
     (bundle / "denoiser.onnx").write_bytes((bundle / "denoiser.onnx").read_bytes()[:999])
     refused(["generate", "-m", bundle], ["denoiser.onnx", "damaged"])
-    edit_json(bundle / "fewstep.json", format_version=4)
-    refused(["generate", "-m", bundle], ["format_version 4", "update"])
+    edit_json(bundle / "fewstep.json", format_version=5)
+    refused(["generate", "-m", bundle], ["format_version 5", "update"])
 
 
 def test_a_full_disk(binary, refused, tiny):

@@ -12,20 +12,11 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-import export
 import memory
 import pipelines
 from common import bench, generate, psnr, run
 from networks import edit_json, pictures, read_checkpoint
-
-PROMPT = "The cat's LIGHTHOUSE, at dusk!!"
-DDIM = ["--sampler", "ddim", "--spacing", "leading", "--seed", 3, "--precision", "f32", "--steps"]
-
-
-def saved(name, folder="model"):
-    made = pipelines.pipeline(name)
-    made.save_pretrained(folder)
-    return made
+from stable import DDIM, PROMPT, saved
 
 
 def is_close(images, expected):
@@ -131,7 +122,7 @@ def test_token_ids_are_transformers(binary, name, form):
         "-x <|endoftext|> y",
         "a " * 75,
     ]:
-        assert psnr(generate(binary, *options, "-p", prompt), expected(prompt)) >= 85, prompt
+        assert psnr(generate(binary, *options, "--plain-prompt", "-p", prompt), expected(prompt)) >= 85, prompt
 
 
 def test_known_models_get_their_settings_and_fp16_files_serve(binary):
@@ -307,30 +298,32 @@ def test_what_cannot_be_served_is_refused_by_name(refused, tiny):
     saved("small-1")
     for options, words in [
         ([], ["--prompt"]),
-        (["-p", "a " * 76], ["--prompt", "76 tokens", "75"]),
         (["-p", "", "-n", "b" * 100_000], ["--negative-prompt", "shorten"]),
         (["-p", "", "-n", "fog", "--cfg-scale", 1], ["--negative-prompt", "--cfg-scale"]),
         (["-p", "", "--cfg-scale", "nan"], ["--cfg-scale", "NaN"]),
-        (["-p", "", "-W", 36], ["--width", "multiple of 8"]),
+        (["-p", "", "-W", 4097], ["--width", "4096"]),
     ]:
         refused(["generate", "-m", "model", *options], words, code=2)
     for option in ("--prompt", "--negative-prompt", "--cfg-scale"):
         refused(["generate", "-m", tiny, option, "2"], [option, "takes a prompt"], code=2)
     refused(["generate", "-m", "model/unet"], ["whole pipeline"])
-    refused(["generate", "-m", "model/unet/diffusion_pytorch_model.safetensors"], ["single-file", "from_single_file"])
+    refused(["generate", "-m", "model/unet/diffusion_pytorch_model.safetensors"], ["a U-Net alone", "whole pipeline"])
     edit_json(Path("model/unet/config.json"), addition_embed_type="text_time")
     refused(["generate", "-m", "model"], ["addition_embed_type"])
-    for part, family in [("text_encoder_2", "SDXL"), ("transformer", "FLUX")]:
+    for part, family in [("text_encoder_2", "refiner"), ("transformer", "FLUX")]:
         Path("model/model_index.json").write_text(json.dumps({"_class_name": "Other", part: ["a", "b"]}))
         refused(["generate", "-m", "model"], [family, "sd-turbo"])
 
 
-def test_a_pickled_pipeline_becomes_the_bundle_of_its_safetensors(binary):
-    saved("small-1")
+def test_shards_and_pickles_become_the_bundle_of_one_safetensors_file(binary):
+    made = saved("small-1")
     run(binary, "export", "model", "-o", "direct")
     for weights in Path("model").glob("*/*.safetensors"):
         name = "pytorch_model.bin" if weights.stem == "model" else f"{weights.stem}.bin"
         torch.save(safetensors.torch.load_file(weights), weights.with_name(name))
         weights.unlink()
-    export.export_checkpoint("model", Path("converted"), [])
-    assert Path("converted/fewstep.json").read_text() == Path("direct/fewstep.json").read_text()
+    made.save_pretrained("sharded/model", max_shard_size="50KB")
+    made.save_pretrained("variant/model", max_shard_size="50KB", variant="fp16")
+    for number, model in enumerate(["model", "sharded/model", "variant/model"]):
+        run(binary, "export", model, "-o", number)
+        assert Path(f"{number}/fewstep.json").read_text() == Path("direct/fewstep.json").read_text()

@@ -44,7 +44,7 @@ def test_export_keeps_16_bits_as_plain_onnx_with_the_hash_and_image_of_f32(binar
     assert stored_types("bundle") == {code}
     assert size([Path("bundle/denoiser.weights")]) < 0.6 * size([Path("wide-bundle/denoiser.weights")])
     narrow, wide = (json.loads(Path(name, "fewstep.json").read_text()) for name in ("bundle", "wide-bundle"))
-    assert narrow["format_version"] == 3 and narrow["components"] == wide["components"]
+    assert narrow["format_version"] == 4 and narrow["components"] == wide["components"]
 
     onnx.checker.check_model("bundle/denoiser.onnx", full_check=True)
     image, time = torch.randn(2, *narrow["sample_shape"]), torch.tensor([3.0, 700.5])

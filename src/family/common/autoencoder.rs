@@ -1,9 +1,10 @@
 //! An autoencoder's files, and the two components that they become.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::autoencoder_config::{AutoencoderConfig, Kind};
-use super::weights_file::{self, DIFFUSERS_STEM, Size, WeightsFile};
+use super::single_file::{self, Network};
+use super::weights_file::{self, Size, Weights, WeightsPlace};
 use super::{autoencoder_graph, tiny_autoencoder};
 use crate::bundle::names::{CODEBOOK, DECODER, ENCODER, IMAGE, LATENT};
 use crate::bundle::{BundleWriter, Latent, Manifest, Ports, WrittenComponent};
@@ -16,15 +17,24 @@ use crate::progress::Progress;
 const ONNX_ENCODER_FOLDER: &str = "vae_encoder/";
 
 pub struct AutoencoderFiles {
-    /// Empty, or ending in a slash.
-    folder: String,
     config: AutoencoderConfig,
+    weights: WeightsPlace,
 }
 
 impl AutoencoderFiles {
-    /// A checkpoint that is nothing but an autoencoder.
-    pub fn alone(checkpoint: &Checkpoint) -> Result<Self> {
-        Self::read(checkpoint, String::new())
+    /// A checkpoint that is nothing but an autoencoder, or the one in a single file. Such a file does not say what its
+    /// latents are multiplied by, so that is `usual_scale`.
+    pub fn alone(checkpoint: &Checkpoint, usual_scale: f32) -> Result<Self> {
+        let Some(file) = checkpoint.tensor_file()? else { return Self::read(checkpoint, String::new()) };
+        match single_file::autoencoder(file, usual_scale)? {
+            Some(network) => Self::from_single_file(network),
+            None => bail!(single_file::misplaced(file, "an autoencoder")),
+        }
+    }
+
+    pub(super) fn from_single_file(network: Network) -> Result<Self> {
+        let config = AutoencoderConfig::from_fields(network.config)?;
+        Ok(Self { config, weights: WeightsPlace::SingleFile(network.tensors) })
     }
 
     /// The `part` of a pipeline, which optimum renames.
@@ -36,7 +46,7 @@ impl AutoencoderFiles {
 
     fn read(checkpoint: &Checkpoint, folder: String) -> Result<Self> {
         let config = AutoencoderConfig::read(&checkpoint.require(&format!("{folder}config.json"))?)?;
-        Ok(Self { folder, config })
+        Ok(Self { config, weights: WeightsPlace::in_folder(folder, KeyNames::Diffusers, Size::Large) })
     }
 
     pub fn latent_channels(&self) -> usize {
@@ -48,12 +58,12 @@ impl AutoencoderFiles {
         self.config.factor()
     }
 
-    pub fn locate_weights(&self, checkpoint: &Checkpoint) -> Result<WeightsFile> {
-        let weights = WeightsFile::locate(checkpoint, &self.folder, DIFFUSERS_STEM, Size::Large)?;
-        if matches!(weights, WeightsFile::Onnx(_)) {
+    pub fn locate_weights(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let is_onnx = self.weights.locate(checkpoint)?;
+        if is_onnx {
             weights_file::locate_graph(checkpoint, ONNX_ENCODER_FOLDER)?;
         }
-        Ok(weights)
+        Ok(())
     }
 
     /// Writes the decoder and the encoder, in place of any that `manifest` has.
@@ -73,17 +83,19 @@ impl AutoencoderFiles {
             is_quantised: config.kind == Kind::Vq,
         };
         manifest.components.remove(ENCODER);
-        match self.locate_weights(checkpoint)? {
-            WeightsFile::Safetensors(path) => {
+        match self.weights.open(checkpoint)? {
+            Weights::Tensors(named) => {
                 let graph = |component: &str| -> Result<Graph> {
-                    let belongs = |name: &str| is_of_encoder(name) == (component == ENCODER);
-                    let weights = WeightSource::safetensors(&path, KeyNames::Diffusers, belongs)?;
-                    Ok(Graph::new(weights, writer.component(component)?, progress))
+                    let own = named.only(|name| is_of_encoder(name) == (component == ENCODER));
+                    Ok(Graph::new(WeightSource::checkpoint(own), writer.component(component)?, progress))
                 };
                 manifest.set_component(self.build_decoder(graph(DECODER)?)?);
-                manifest.set_component(self.build_encoder(graph(ENCODER)?)?);
+                // The tiny autoencoder's halves are published as two files.
+                if config.kind != Kind::Tiny || named.tensors.iter().any(|(name, _)| is_of_encoder(name)) {
+                    manifest.set_component(self.build_encoder(graph(ENCODER)?)?);
+                }
             }
-            WeightsFile::Onnx(path) => {
+            Weights::Onnx(path) => {
                 // Such a graph finds the nearest codes itself.
                 latent.is_quantised = false;
                 let ports = Ports::decoder(config.channels(), config.in_channels);

@@ -44,7 +44,7 @@ impl AutoencoderConfig {
         Self::from_fields(fields).with_context(|| format!("cannot export the autoencoder in {}", path.display()))
     }
 
-    fn from_fields(mut fields: Map<String, Value>) -> Result<Self> {
+    pub fn from_fields(mut fields: Map<String, Value>) -> Result<Self> {
         let kind = match class_name(&fields).unwrap_or("AutoencoderKL") {
             "AutoencoderKL" => Kind::Kl,
             "VQModel" => Kind::Vq,

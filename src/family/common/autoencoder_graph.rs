@@ -58,7 +58,7 @@ pub fn decoder(mut root: Builder, config: &AutoencoderConfig, latent: Activation
             x = Resnet::new(channels, norm(config), None).forward(block.at(format!("resnets.{layer}")), &x)?;
         }
         if level + 1 < widths.len() {
-            x = blocks::upsample(block.at("upsamplers.0"), &x)?;
+            x = blocks::upsample(block.at("upsamplers.0"), &x, None)?;
         }
     }
     blocks::output_layers(&mut builder, &x, norm(config), config.in_channels)

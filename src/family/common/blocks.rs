@@ -118,8 +118,12 @@ pub fn downsample(mut builder: Builder, x: &Activation, padding: i64) -> Result<
     builder.at("conv").conv(x, Conv2d { stride: 2, pad_before: padding, ..Conv2d::same(x.channels, 3) })
 }
 
-pub fn upsample(mut builder: Builder, x: &Activation) -> Result<Activation> {
-    let doubled = builder.upsample(x);
+/// To the size of `like`, or without that to twice the size.
+pub fn upsample(mut builder: Builder, x: &Activation, like: Option<&Activation>) -> Result<Activation> {
+    let doubled = match like {
+        Some(like) => builder.upsample_like(x, like),
+        None => builder.upsample(x),
+    };
     builder.at("conv").conv(&doubled, Conv2d::same(x.channels, 3))
 }
 

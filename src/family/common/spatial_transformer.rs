@@ -9,6 +9,9 @@ const LAYER_NORM_EPSILON: f32 = 1e-5;
 pub struct SpatialTransformer {
     pub groups: usize,
     pub heads: usize,
+    /// The number of its blocks.
+    pub depth: usize,
+    pub only_cross_attention: bool,
     pub context: Activation,
 }
 
@@ -19,8 +22,10 @@ impl SpatialTransformer {
         let normal = builder.at("norm").group_norm(x, GroupNorm { groups: self.groups, epsilon: 1e-6 })?;
         let projected = builder.at("proj_in").conv(&normal, projection)?;
         let flat = builder.reshape(&projected.value, &[0, 0, -1]);
-        let tokens = x.with(builder.transpose(&flat, &[0, 2, 1]));
-        let tokens = self.block(builder.at("transformer_blocks.0"), &tokens)?;
+        let mut tokens = x.with(builder.transpose(&flat, &[0, 2, 1]));
+        for number in 0..self.depth {
+            tokens = self.block(builder.at(format!("transformer_blocks.{number}")), &tokens)?;
+        }
         let flat = builder.transpose(&tokens.value, &[0, 2, 1]);
         let image = x.with(builder.reshape_like(&flat, &x.value));
         let projected = builder.at("proj_out").conv(&image, projection)?;
@@ -29,7 +34,8 @@ impl SpatialTransformer {
 
     fn block(&self, mut builder: Builder, x: &Activation) -> Result<Activation> {
         let normal = builder.at("norm1").layer_norm(x, LAYER_NORM_EPSILON)?;
-        let attended = self.attention(builder.at("attn1"), &normal, &normal)?;
+        let first_source = if self.only_cross_attention { &self.context } else { &normal };
+        let attended = self.attention(builder.at("attn1"), &normal, first_source)?;
         let x = builder.add(&attended, x);
         let normal = builder.at("norm2").layer_norm(&x, LAYER_NORM_EPSILON)?;
         let attended = self.attention(builder.at("attn2"), &normal, &self.context)?;

@@ -4,9 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use crate::checkpoint::config::{check_widths, class_name, fill_defaults, require_usual, set_fields};
+use super::conditional_config::{ConditionalConfig, PerLevel};
+use crate::checkpoint::config::{check_widths, class_name, without_nulls};
+use crate::error::{Field, message};
 use crate::files;
 
 /// The fields of `UNet2DModel`, with its defaults.
@@ -15,7 +17,7 @@ use crate::files;
 pub struct UNetConfig {
     sample_size: Option<SampleSize>,
     pub in_channels: usize,
-    out_channels: usize,
+    pub out_channels: usize,
     pub center_input_sample: bool,
     pub time_embedding_type: TimeEmbedding,
     pub time_embedding_dim: Option<usize>,
@@ -25,7 +27,7 @@ pub struct UNetConfig {
     pub mid_block_type: Option<MidBlock>,
     pub up_block_types: Vec<BlockName<true>>,
     pub block_out_channels: Vec<usize>,
-    pub layers_per_block: usize,
+    pub layers_per_block: PerLevel<usize>,
     pub mid_block_scale_factor: f32,
     pub downsample_padding: i64,
     pub downsample_type: Resampler,
@@ -40,14 +42,7 @@ pub struct UNetConfig {
     pub add_attention: bool,
     pub num_train_timesteps: Option<usize>,
     #[serde(skip)]
-    pub cross_attention: Option<CrossAttention>,
-}
-
-/// What a `UNet2DConditionModel` adds.
-pub struct CrossAttention {
-    pub width: usize,
-    /// For each level.
-    pub heads: Vec<usize>,
+    pub conditional: Option<ConditionalConfig>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -139,7 +134,7 @@ impl Default for UNetConfig {
             mid_block_type: Some(MidBlock::UNetMidBlock2D),
             up_block_types: [Block::Attention, Block::Attention, Block::Attention, Block::Plain].map(BlockName).into(),
             block_out_channels: vec![224, 448, 672, 896],
-            layers_per_block: 2,
+            layers_per_block: PerLevel::All(2),
             mid_block_scale_factor: 1.0,
             downsample_padding: 1,
             downsample_type: Resampler::Conv,
@@ -152,7 +147,7 @@ impl Default for UNetConfig {
             resnet_time_scale_shift: TimeShift::Default,
             add_attention: true,
             num_train_timesteps: None,
-            cross_attention: None,
+            conditional: None,
         }
     }
 }
@@ -162,15 +157,20 @@ const MOST_LAYERS: usize = 64;
 
 impl UNetConfig {
     pub fn read(path: &Path) -> Result<Self> {
-        // For these two, null is a value of its own.
-        let fields = set_fields(path, &["attention_head_dim", "mid_block_type"])?;
+        let fields = files::read_json(path)?;
         Self::from_fields(fields).with_context(|| format!("cannot export the network in {}", path.display()))
     }
 
-    fn from_fields(mut fields: Map<String, Value>) -> Result<Self> {
-        let cross_attention = match class_name(&fields).unwrap_or("UNet2DModel") {
+    pub fn from_fields(fields: Map<String, Value>) -> Result<Self> {
+        // For these two, null is a value of its own.
+        let mut fields = without_nulls(fields, &["attention_head_dim", "mid_block_type"]);
+        let conditional = match class_name(&fields).unwrap_or("UNet2DModel") {
             "UNet2DModel" => None,
-            "UNet2DConditionModel" => Some(CrossAttention::take(&mut fields)?),
+            "UNet2DConditionModel" => Some(ConditionalConfig::take(&mut fields)?),
+            "ControlNetModel" => bail!(message!("it is a ControlNet; give it to ", Field::ControlNet)),
+            class if class.starts_with("Autoencoder") => {
+                bail!(message!("it is an autoencoder; give it to ", Field::Vae))
+            }
             class => bail!(
                 "its _class_name is {class}, and only UNet2DModel and UNet2DConditionModel are supported; {OTHER_NETWORKS}"
             ),
@@ -181,7 +181,7 @@ impl UNetConfig {
             bail!("it sets {field}, and class-conditional models are not supported; {OTHER_NETWORKS}");
         }
         let config: Self = files::parse(fields).map_err(|error| anyhow::anyhow!("{error}; {OTHER_NETWORKS}"))?;
-        let config = Self { cross_attention, ..config };
+        let config = Self { conditional, ..config };
         config.check()?;
         Ok(config)
     }
@@ -191,14 +191,21 @@ impl UNetConfig {
         let down = self.down_block_types.len();
         let up = self.up_block_types.len();
         check_widths("block_out_channels", &self.block_out_channels)?;
-        ensure!(self.layers_per_block <= MOST_LAYERS, "layers_per_block is above {MOST_LAYERS}");
+        self.layers_per_block.check("layers_per_block", levels)?;
+        ensure!(
+            (0..levels).all(|level| *self.layers_per_block.at(level) <= MOST_LAYERS),
+            "layers_per_block is above {MOST_LAYERS}"
+        );
+        if let Some(conditional) = &self.conditional {
+            conditional.check(levels, &self.layers_per_block)?;
+        }
         ensure!(
             levels == down && levels == up,
             "block_out_channels, down_block_types and up_block_types have {levels}, {down} and {up} entries, but must have equally many"
         );
         ensure!(
-            self.out_channels == self.in_channels,
-            "out_channels is {} but in_channels is {}; models that learn their variance or take a conditioning image are not supported",
+            self.out_channels == self.in_channels || self.is_for_inpainting(),
+            "out_channels is {} but in_channels is {}; models that learn their variance or take a conditioning image, other than for inpainting, are not supported",
             self.out_channels,
             self.in_channels
         );
@@ -215,47 +222,29 @@ impl UNetConfig {
 
     pub fn sample_shape(&self) -> [usize; 3] {
         match self.sample_size {
-            Some(SampleSize::Square(side)) => [self.in_channels, side, side],
-            Some(SampleSize::Oblong([height, width])) => [self.in_channels, height, width],
-            None => [self.in_channels, 0, 0],
+            Some(SampleSize::Square(side)) => [self.out_channels, side, side],
+            Some(SampleSize::Oblong([height, width])) => [self.out_channels, height, width],
+            None => [self.out_channels, 0, 0],
         }
+    }
+
+    /// Whether it reads a mask and the latent of a masked picture after the sample.
+    pub fn is_for_inpainting(&self) -> bool {
+        self.conditional.is_some() && self.in_channels.checked_sub(1) == self.out_channels.checked_mul(2)
+    }
+
+    /// Whether it doubles a map to the size of the next skip connection, as only a conditional one does. Its
+    /// downsampling must then round up.
+    pub fn takes_any_size(&self) -> bool {
+        let is_convolved = |block: Block| matches!(block, Block::Plain | Block::CrossAttention);
+        self.conditional.is_some()
+            && self.downsample_padding == 1
+            && self.down_block_types.iter().all(|name| is_convolved(name.0))
+            && self.up_block_types.iter().all(|name| is_convolved(name.0))
     }
 
     /// Each level but the last halves the image.
     pub fn size_multiple(&self) -> usize {
-        1 << (self.block_out_channels.len() - 1)
-    }
-}
-
-impl CrossAttention {
-    /// Leaves the fields as a `UNet2DModel` would have them, with this class's defaults.
-    fn take(fields: &mut Map<String, Value>) -> Result<Self> {
-        let usual = json!({
-            "addition_embed_type": null, "encoder_hid_dim": null, "encoder_hid_dim_type": null, "time_cond_proj_dim": null,
-            "time_embedding_act_fn": null, "timestep_post_act": null, "cross_attention_norm": null, "num_attention_heads": null,
-            "transformer_layers_per_block": 1, "reverse_transformer_layers_per_block": null, "only_cross_attention": false,
-            "dual_cross_attention": false, "resnet_skip_time_act": false, "resnet_out_scale_factor": 1,
-            "time_embedding_type": "positional", "conv_in_kernel": 3, "conv_out_kernel": 3, "attention_type": "default",
-        });
-        require_usual(fields, &usual).context("it is not a U-Net of Stable Diffusion 1 or 2")?;
-        let down = "CrossAttnDownBlock2D";
-        let up = "CrossAttnUpBlock2D";
-        let defaults = json!({
-            "in_channels": 4, "out_channels": 4, "block_out_channels": [320, 640, 1280, 1280], "mid_block_type": "UNetMidBlock2DCrossAttn",
-            "down_block_types": [down, down, down, "DownBlock2D"], "up_block_types": ["UpBlock2D", up, up, up], "cross_attention_dim": 1280,
-        });
-        fill_defaults(fields, &defaults);
-        let levels = fields["block_out_channels"].as_array().map_or(0, Vec::len);
-        // In this class, the field that is named for a head's size holds the number of heads.
-        let heads = match fields.remove("attention_head_dim").unwrap_or_default() {
-            Value::Null => json!(vec![8; levels]),
-            list @ Value::Array(_) => list,
-            count => json!(vec![count; levels]),
-        };
-        let heads = serde_json::from_value(heads).ok().filter(|heads: &Vec<usize>| heads.len() == levels);
-        Ok(Self {
-            width: fields["cross_attention_dim"].as_u64().context("cross_attention_dim must be one number")? as usize,
-            heads: heads.context("attention_head_dim must be a number, or one for each of block_out_channels")?,
-        })
+        if self.takes_any_size() { 1 } else { 1 << (self.block_out_channels.len() - 1) }
     }
 }

@@ -1,109 +1,104 @@
-//! Stable Diffusion 1 and 2 and their distillations: a U-Net on latents that attends to one CLIP text encoder.
+//! Stable Diffusion 1 and 2, SDXL and their distillations: a U-Net on latents that attends to CLIP's text encoders.
 
-use anyhow::{Context, Result, ensure};
+mod encoding;
+mod parts;
+mod probe;
+mod single_file;
+mod text_encoder;
+mod tokenising;
+mod version;
 
-use super::common::clip::{self, ClipConfig};
-use super::common::unet_pipeline::{self, UNetPipeline};
-use super::common::weights_file::{Size, WeightsFile};
-use super::definition::{Condition, Conditioning, Encoders, Fact, Family};
-use crate::bundle::names::{TEXT_ENCODER, TOKENIZER, TOKENS};
-use crate::bundle::{BundleWriter, Defaults, Input, Manifest, Text};
-use crate::checkpoint::tokenizer::{self, TokenizerFiles};
+use anyhow::{Context, Result};
+use parts::Parts;
+use tokenising::END_MARKS;
+use version::Version;
+
+use super::common::time_embedding::{self, SIZES};
+use super::common::unet_pipeline;
+use super::definition::{Condition, Conditioning, Encoders, Fact, Family, Prepared};
+use crate::bundle::names::{CONTEXT, GUIDANCE};
+use crate::bundle::{BundleWriter, Defaults, Dim, Input, Manifest, Text};
 use crate::checkpoint::{Checkpoint, PipelineIndex};
-use crate::error::require;
 use crate::process::ScheduleConfig;
 use crate::progress::Progress;
 
-/// Far more than any prompt that fits; a longer one is refused before it is tokenised.
-const LONGEST_PROMPT_BYTES: usize = 1 << 16;
-/// The marks before and after a prompt's own tokens.
-const END_MARKS: usize = 2;
-/// A context comes from a norm, so its values are of the order of 1, with a few at some tens. The denoiser's layers
-/// are chosen for that. Values past this can make cross-attention too sharp for 16 bits.
-const LARGEST_USUAL_CONTEXT: f32 = 128.0;
+pub struct StableDiffusion(Version);
 
-pub struct StableDiffusion;
-
-struct Parts {
-    pipeline: UNetPipeline,
-    clip: ClipConfig,
-    clip_weights: WeightsFile,
-    tokenizer: TokenizerFiles,
+impl StableDiffusion {
+    pub const CLASSIC: Self = Self(Version::Classic);
+    pub const XL: Self = Self(Version::Xl);
 }
 
-impl Parts {
-    fn locate(checkpoint: &Checkpoint) -> Result<Self> {
-        let pipeline = UNetPipeline::read_configs(checkpoint)?;
-        let clip = ClipConfig::read(&checkpoint.require("text_encoder/config.json")?)?;
-        ensure!(
-            pipeline.context_width() == Some(clip.hidden_size),
-            "the text encoder's hidden_size is not the U-Net's cross_attention_dim; check that the two belong together"
-        );
-        let tokenizer = TokenizerFiles::locate(checkpoint, "tokenizer")?;
-        pipeline.locate_weights(checkpoint)?;
-        let clip_weights = WeightsFile::locate(checkpoint, "text_encoder/", "model", Size::Large)?;
-        Ok(Self { pipeline, clip, clip_weights, tokenizer })
-    }
+fn text_of(encoders: &dyn Encoders) -> Result<Text> {
+    encoders.manifest().text.clone().context("the model's manifest has no `text`; export it again")
 }
 
 impl Family for StableDiffusion {
     fn name(&self) -> &'static str {
-        "stable-diffusion"
+        match self.0 {
+            Version::Classic => "stable-diffusion",
+            Version::Xl => "stable-diffusion-xl",
+        }
     }
 
     fn recognises(&self, checkpoint: &Checkpoint) -> Result<bool> {
+        if let Some(file) = checkpoint.tensor_file()? {
+            return Ok(single_file::version(file) == Some(self.0));
+        }
         let index = PipelineIndex::of(checkpoint)?;
-        Ok(index.has("text_encoder") && unet_pipeline::other_kind(&index).is_none())
+        let version = if index.has("text_encoder_2") { Version::Xl } else { Version::Classic };
+        Ok(index.has("text_encoder") && unet_pipeline::other_kind(&index).is_none() && version == self.0)
     }
 
     fn locate(&self, checkpoint: &Checkpoint) -> Result<()> {
-        Parts::locate(checkpoint).map(drop)
+        if checkpoint.single_file().is_none() {
+            Parts::in_folder(checkpoint, self.0)?;
+        }
+        Ok(())
     }
 
     fn build(&self, checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Progress) -> Result<Manifest> {
-        let parts = Parts::locate(checkpoint)?;
-        let tokenizer = tokenizer::read(&parts.tokenizer)?;
-        writer.add_file(TOKENIZER, &serde_json::to_vec(&tokenizer.json)?)?;
-        let tokens = tokenizer.length.unwrap_or(usize::MAX).clamp(END_MARKS, parts.clip.max_position_embeddings);
-        let text_encoder =
-            clip::write(&parts.clip, &parts.clip_weights, tokens, writer.component(TEXT_ENCODER)?, progress)?;
-        let mut manifest = parts.pipeline.build(checkpoint, writer, progress)?;
-        manifest.set_component(text_encoder);
-        manifest.text = Some(Text { tokens, width: parts.clip.hidden_size, pad_id: tokenizer.pad_id });
-        Ok(manifest)
+        match checkpoint.tensor_file()? {
+            Some(file) => single_file::build(checkpoint, file, self.0, writer, progress),
+            None => Parts::in_folder(checkpoint, self.0)?.build(checkpoint, writer, progress),
+        }
     }
 
     fn takes_prompt(&self) -> bool {
         true
     }
 
-    fn prepare(&self, condition: &Condition, encoders: &mut dyn Encoders) -> Result<Conditioning> {
-        let text = encoders.manifest().text.clone().context("the model's manifest has no `text`; export it again")?;
-        let prompt = condition.prompt.unwrap_or_default();
-        let subject = || condition.subject.clone();
-        let room = text.tokens - END_MARKS;
-        let bytes = prompt.len();
-        require!(
-            bytes <= LONGEST_PROMPT_BYTES,
-            subject(),
-            " has {bytes} bytes, but this model reads {room} tokens; shorten it"
-        );
-        let mut ids = encoders.tokenise(TOKENIZER, prompt)?;
-        let count = ids.len().saturating_sub(END_MARKS);
-        require!(count <= room, subject(), " has {count} tokens, but this model reads {room}; shorten it");
-        ids.resize(text.tokens, text.pad_id);
-        Ok(vec![Input::integers(TOKENS, ids.into_iter().map(i64::from).collect::<Vec<_>>())])
+    fn prepare(&self, condition: &Condition, encoders: &mut dyn Encoders) -> Result<Prepared> {
+        let text = text_of(encoders)?;
+        let mut prepared = if condition.is_negative && condition.prompt.is_none() && text.zeros_without_negative {
+            Prepared { chunks: 1, ..Default::default() }
+        } else {
+            tokenising::tokenise(condition, &text, encoders)?
+        };
+        let manifest = encoders.manifest();
+        if let Some(&[Dim::Fixed(width)]) = manifest.denoiser_input(GUIDANCE).map(|port| &port.shape[..]) {
+            let embedded = time_embedding::embed_guidance(condition.cfg_scale.unwrap_or(1.0), width);
+            prepared.inputs.push(Input::floats(GUIDANCE, embedded));
+        }
+        if manifest.denoiser_input(SIZES).is_some() {
+            // It asks for the look of a training picture that had this size from the start, and was not cropped.
+            let [height, width] = condition.image_size.map(|side| side as f32);
+            prepared.inputs.push(Input::floats(SIZES, vec![height, width, 0.0, 0.0, height, width]));
+        }
+        Ok(prepared)
     }
 
-    fn encode(&self, prepared: &Conditioning, encoders: &mut dyn Encoders) -> Result<Conditioning> {
-        // The text encoder's output has the name of the denoiser's input.
-        encoders.run(TEXT_ENCODER, prepared)
+    fn encode(&self, prepared: &Prepared, encoders: &mut dyn Encoders) -> Result<Conditioning> {
+        encoding::encode(prepared, &text_of(encoders)?, encoders)
     }
 
+    /// A context that comes from a norm has values of the order of 1, with a few at some tens. SDXL's has no norm, and
+    /// its start mark has values of several hundred. The denoiser's layers are chosen for those, and far larger ones
+    /// can make cross-attention too sharp for 16 bits.
     fn needs_f32(&self, conditioning: &Conditioning) -> bool {
-        let is_unusual =
-            |input: &Input| input.values.to_floats().iter().any(|value| value.abs() > LARGEST_USUAL_CONTEXT);
-        conditioning.iter().any(is_unusual)
+        let largest_usual = if self.0 == Version::Xl { 4096.0 } else { 128.0 };
+        let is_unusual = |input: &Input| input.values.to_floats().iter().any(|value| value.abs() > largest_usual);
+        conditioning.iter().filter(|input| input.name == CONTEXT).any(is_unusual)
     }
 
     fn example_prompts(&self) -> &'static [&'static str] {
@@ -120,13 +115,19 @@ impl Family for StableDiffusion {
     }
 
     fn defaults(&self) -> Option<Defaults> {
-        Some(Defaults::default())
+        let usual = Defaults::default();
+        // Each is that of diffusers' pipeline.
+        Some(if self.0 == Version::Xl { Defaults { cfg_scale: 5.0, ..usual } } else { usual })
     }
 
     fn adjust_schedule(&self, schedule: &mut ScheduleConfig) {
         schedule.steps_offset = 1;
         // Latents have no range to be clipped to.
         schedule.clip_sample = false;
+    }
+
+    fn latent_scale(&self) -> f32 {
+        self.0.latent_scale()
     }
 
     fn lora_rank(&self) -> Option<usize> {
@@ -140,9 +141,10 @@ impl Family for StableDiffusion {
 
     fn facts(&self, manifest: &Manifest) -> Vec<Fact> {
         let (Some(text), Some(defaults)) = (&manifest.text, &manifest.defaults) else { return Vec::new() };
-        let Defaults { steps, sampler, cfg_scale } = defaults;
+        let Defaults { steps, sampler, cfg_scale, .. } = defaults;
         let room = text.tokens - END_MARKS;
-        let text = format!("up to {room} tokens; by default {steps} steps of {sampler} at a guidance of {cfg_scale}");
+        let text =
+            format!("in chunks of {room} tokens; by default {steps} steps of {sampler} at a guidance of {cfg_scale}");
         vec![Fact { label: "prompt", text }]
     }
 }

@@ -30,7 +30,7 @@ impl Family for Unconditional {
     }
 
     fn locate(&self, checkpoint: &Checkpoint) -> Result<()> {
-        UNetPipeline::read_configs(checkpoint)?.locate_weights(checkpoint).map(drop)
+        UNetPipeline::read_configs(checkpoint)?.locate_weights(checkpoint)
     }
 
     fn build(&self, checkpoint: &Checkpoint, writer: &BundleWriter, progress: &Progress) -> Result<Manifest> {
@@ -74,7 +74,7 @@ impl Untrained {
         let config = UNetConfig::read(&path)
             .with_context(|| message!("cannot use ", Field::FromScratch, " ", self.config.display()))?;
         ensure!(
-            config.cross_attention.is_none(),
+            config.conditional.is_none(),
             message!(Field::FromScratch, " takes a UNet2DModel, not a UNet2DConditionModel")
         );
         let graph = Graph::new(WeightSource::random(self.seed), writer.component(DENOISER)?, progress);

@@ -56,7 +56,11 @@ fn before_upsampling(graph: &Graph, operand: &Operand, size: [usize; 2]) -> Opti
             | ("half_pixel" | "pytorch_half_pixel", "round_prefer_floor" | "round_prefer_ceil")
     );
     let scales = node.input.get(2).and_then(|scales| graph.elements::<f32>(scales)).unwrap_or_default();
-    let doubles = size == [2 * height, 2 * width]
+    // To a side of one less than twice, PyTorch's combination gives the same pixels without the last.
+    let may_be_odd =
+        text(node, "coordinate_transformation_mode", "") == "asymmetric" && text(node, "nearest_mode", "") == "floor";
+    let doubles = (size == [2 * height, 2 * width]
+        || may_be_odd && size.map(|side| side.div_ceil(2)) == [height, width])
         && graph.image_shape(&operand.name)? == [channels, size[0], size[1]]
         && scales.iter().all(|scale| scale.fract() == 0.0);
     let is_image = operand.order == Order::planar(channels, size[0] * size[1]);

@@ -11,7 +11,9 @@ const MEMORY_BOUND_ROWS: usize = 24;
 pub fn specialise(op: &mut ConvOp, setting: &Specialisation) {
     let needs_f32 = op.is_sensitive && setting.precision == Precision::Half;
     let is_quantised = !needs_f32 && (setting.encoding == Encoding::I16 || setting.precision == Precision::Int8);
-    let algorithm = if op.prologue.upsample && op.conv.keeps_size(op.prologue.size) {
+    // At an odd side, the padding lies where an upsample-conv would see the last pixel again.
+    let doubles = op.prologue.upsample && op.prologue.size.iter().all(|side| side.is_multiple_of(2));
+    let algorithm = if doubles && op.conv.keeps_size(op.prologue.size) {
         Algorithm::UpsampleConv
     } else if is_quantised {
         // Quantised weights are small enough for F(4) in the largest layers too, so their number is left out.
