@@ -10,16 +10,19 @@ import subprocess
 import threading
 import time
 from pathlib import Path
+from urllib.parse import unquote
 
 import huggingface_hub
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import pipelines
 from common import generate
 from networks import edit_json
 
 COMMIT = "1" * 40
+OTHER_COMMIT = "abcdef" + "2" * 34
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 SCHEDULER = "scheduler/scheduler_config.json"
 TINY = ["-m", "someone/tiny"]
@@ -39,14 +42,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub = self.server
         hub.requests.append(self.path)
         hub.tokens[self.headers["Host"].split(":")[0]] = self.headers["Authorization"]
-        _, owner, name, action, _, file = self.path.split("/", 5)
+        _, owner, name, action, revision, file = map(unquote, self.path.split("/", 5))
         if (owner, name) != ("someone", "tiny") or hub.is_gated:
             return self.reply(401)
-        if not (hub.folder / file).is_file():
-            return self.reply(404, {"X-Repo-Commit": COMMIT, "X-Error-Code": "EntryNotFound"})
-        whole, is_large = (hub.folder / file).read_bytes(), file.endswith(".safetensors")
+        if revision not in ("main", COMMIT, *hub.other_revisions):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        commit = OTHER_COMMIT if revision in hub.other_revisions else COMMIT
+        folder = hub.other_revisions.get(revision, hub.folder)
+        if not (folder / file).is_file():
+            return self.reply(404, {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
+        whole, is_large = (folder / file).read_bytes(), file.endswith(".safetensors")
         tag = hashlib.sha256(whole) if is_large else hashlib.sha1(b"blob %d\0" % len(whole) + whole)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{tag.hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{tag.hexdigest()}"'}
         if action == "resolve":
             host = f"http://localhost:{hub.server_port}" if is_large else ""
             headers |= {"X-Linked-ETag": headers.pop("ETag"), "Location": host + self.path.replace(action, "stored")}
@@ -82,6 +89,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests, self.tokens, self.sent = folder, [], {}, 0
+        self.other_revisions = {}
         self.stalled, self.ended = threading.Event(), threading.Event()
         self.recover()
 
@@ -289,3 +297,77 @@ def test_such_a_cache_serves_though_the_hub_now_denies_access(binary, hub, tmp_p
         shutil.rmtree(tmp_path / folder)
     hub.is_gated = True
     assert np.array_equal(generate(binary, *options), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "revision"),
+    [
+        ("someone/tiny@v1.0", "v1.0"),
+        ("someone/tiny@refs/pr/3", "refs/pr/3"),
+        ("someone/tiny@new%2Fbetas", "new/betas"),
+        (f"someone/tiny@{OTHER_COMMIT}", OTHER_COMMIT),
+        ("someone/tiny@abcdef2", "abcdef2"),
+        ("https://huggingface.co/someone/tiny/tree/refs%2Fpr%2F3", "refs/pr/3"),
+    ],
+)
+def test_a_revision_is_kept_beside_main_and_works_offline(binary, hub, works, tmp_path, monkeypatch, name, revision):
+    other = shutil.copytree(hub.folder, tmp_path / "other")
+    edit_json(other / SCHEDULER, beta_end=0.01)
+    hub.other_revisions = {revision: other, OTHER_COMMIT: other}
+    expected = generate(binary, "-m", other, "--steps", 2)
+    assert not np.array_equal(expected, generate(binary, *TINY, "--steps", 2))
+    assert np.array_equal(generate(binary, "-m", name, "--steps", 2), expected)
+    assert hub.sent == (other / WEIGHTS).stat().st_size
+
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert np.array_equal(generate(binary, "-m", name, "--steps", 2), expected) and works()
+    cache = tmp_path / "hub/hub"
+    path = huggingface_hub.hf_hub_download(
+        "someone/tiny", SCHEDULER, revision=revision, cache_dir=cache, local_files_only=True
+    )
+    assert Path(path).read_bytes() == (other / SCHEDULER).read_bytes()
+    assert not huggingface_hub.scan_cache_dir(cache).warnings
+
+
+def test_a_folder_of_a_repository(binary, hub, tiny):
+    hub.folder = tiny.parent
+    image = generate(binary, "-m", "https://huggingface.co/someone/tiny/tree/main/tiny", "--steps", 2)
+    assert np.array_equal(image, generate(binary, "-m", tiny, "--steps", 2))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "someone/tiny/in/my #1.safetensors",
+        "someone/tiny@main/in/my #1.safetensors",
+        "https://huggingface.co/someone/tiny/blob/main/in/my%20%231.safetensors",
+        "https://huggingface.co/someone/tiny/resolve/main/in/my%20%231.safetensors?download=true",
+    ],
+)
+def test_one_file_is_downloaded_alone_and_once(refused, hub, tiny, tmp_path, name):
+    file = "in/my #1.safetensors"
+    (tiny / "in").mkdir()
+    safetensors.numpy.save_file({"unknown": np.ones(3, np.float32)}, tiny / file)
+    # It is no model, so the message shows which file was read.
+    refused(["generate", "-m", name], [cached(tmp_path, file)])
+    assert cached(tmp_path, file).read_bytes() == (tiny / file).read_bytes()
+    assert all(unquote(path).endswith(file) for path in hub.requests)
+    hub.requests.clear()
+    refused(["generate", "-m", name], [cached(tmp_path, file)])
+    assert hub.requests == []
+
+
+def test_a_revision_or_a_file_that_the_hub_lacks(refused, hub):
+    refused(["generate", "-m", "someone/tiny@v9"], ["someone/tiny", "no branch, tag or commit `v9`"])
+    refused(["generate", "-m", "someone/tiny/absent.ckpt"], ["someone/tiny has no absent.ckpt"])
+    refused(["generate", "-m", "models/sd/absent.ckpt"], ["models/sd/absent.ckpt does not exist", "no such model"])
+
+
+def test_a_mistyped_path_or_another_address_is_not_looked_up(refused, hub):
+    refused(["generate", "-m", "models/x.safetensors"], ["models/x.safetensors does not exist"])
+    Path("models").mkdir()
+    refused(["generate", "-m", "models/sd/x.safetensors"], ["models/sd/x.safetensors does not exist"])
+    refused(["generate", "-m", "someone/tiny@../x"], ["does not exist"])
+    refused(["generate", "-m", f"http://127.0.0.1:{hub.server_port}/someone/tiny"], ["not the address", "download"])
+    assert hub.requests == []
