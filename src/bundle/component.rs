@@ -172,7 +172,7 @@ impl Component {
             let locate = || {
                 let file = mapped.get(onnx::external_field(tensor, "location")?)?;
                 let offset = onnx::external_field(tensor, "offset")?.parse().ok()?;
-                MappedTensor::new(file, offset, onnx::dtype(tensor.data_type)?, shape)
+                MappedTensor::with_layout(file, offset, onnx::layout(tensor)?, shape)
             };
             let located = locate().with_context(|| format!("tensor `{}` does not lie within its file", tensor.name))?;
             weights.insert(stored_weights::weight_name(tensor).into(), located);

@@ -16,7 +16,7 @@ use super::onnx::{self, Location};
 use super::ports::Ports;
 use super::{names, stored_weights};
 use crate::files;
-use crate::tensor::{DType, MappedTensor, TensorMap, WeightsHash, all_finite};
+use crate::tensor::{DType, MappedTensor, PlainTensor, TensorMap, WeightsHash, all_finite};
 
 /// Each tensor starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -27,7 +27,7 @@ const MOST_SOURCES: usize = 32;
 /// What becomes of a tensor that is already in a file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Storage {
-    /// It is copied in its own type, so the bundle can be moved. This is for all that users get.
+    /// It is copied as a [`PlainTensor`], so the bundle can be moved. This is for all that users get.
     Copy,
     /// The graph points to where it lies. This is for the cache alone.
     Refer,
@@ -72,12 +72,22 @@ impl ComponentWriter {
         }
         self.hash.add(name, summary.hash);
         self.parameters += tensor.len();
-        let location = match self.refer_to(tensor.file().path()) {
-            Some(file) => Location { file, offset: tensor.offset() },
-            None => self.append(tensor.bytes())?,
+        let initializer = match self.refer_to(tensor.file().path()) {
+            Some(file) => {
+                let location = Location { file, offset: tensor.offset() };
+                if tensor.is_plain() {
+                    onnx::external_tensor(name, tensor.dtype(), shape, location)
+                } else {
+                    onnx::encoded_tensor(name, tensor.layout(), shape, location)?
+                }
+            }
+            None => {
+                let plain = PlainTensor::new(tensor);
+                onnx::external_tensor(name, plain.dtype, shape, self.append(&plain.bytes)?)
+            }
         };
         tensor.file().release();
-        Ok(onnx::external_tensor(name, tensor.dtype(), shape, location))
+        Ok(initializer)
     }
 
     /// Stores a tensor that has been computed, and returns its initialiser.

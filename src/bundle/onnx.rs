@@ -12,17 +12,19 @@ use tract_onnx::pb::{
 };
 
 use super::ports::{Dim, ElementType, Port};
-use crate::tensor::DType;
+use crate::tensor::{DType, Layout};
 
 pub const FLOAT: i32 = DataType::Float as i32;
 pub const FLOAT16: i32 = DataType::Float16 as i32;
 pub const BFLOAT16: i32 = DataType::Bfloat16 as i32;
 pub const INT64: i32 = DataType::Int64 as i32;
 
-/// ONNX's code for each type that weights are stored in.
+/// ONNX's code for each plain type of weights.
 const WEIGHT_TYPES: [(DType, i32); 3] = [(DType::F32, FLOAT), (DType::F16, FLOAT16), (DType::Bf16, BFLOAT16)];
+/// What the `doc_string` of an [`encoded_tensor`] starts with.
+const LAYOUT_PREFIX: &str = "fewstep layout ";
 
-pub fn dtype(code: i32) -> Option<DType> {
+fn dtype(code: i32) -> Option<DType> {
     WEIGHT_TYPES.into_iter().find(|&(_, known)| known == code).map(|(dtype, _)| dtype)
 }
 
@@ -118,7 +120,7 @@ pub struct Location {
     pub offset: usize,
 }
 
-/// A tensor that is stored in another file.
+/// A plain tensor that is stored in another file.
 pub fn external_tensor(name: &str, dtype: DType, shape: &[usize], location: Location) -> TensorProto {
     let length = dtype.byte_len(shape.iter().product());
     let entries =
@@ -127,6 +129,24 @@ pub fn external_tensor(name: &str, dtype: DType, shape: &[usize], location: Loca
         data_location: Some(DataLocation::External as i32),
         external_data: entries.map(|(key, value)| StringStringEntryProto { key: key.into(), value }).into(),
         ..tensor::<u8>(name, dtype_code(dtype), shape, &[])
+    }
+}
+
+/// A tensor in a checkpoint's file that ONNX cannot describe, such as a quantised or a strided one. Only a cached
+/// bundle has these.
+///
+/// It is declared as the `f32` that a back end is given for it. Its layout is in its `doc_string`, since ONNX Runtime
+/// refuses keys of `external_data` that it does not know.
+pub fn encoded_tensor(name: &str, layout: &Layout, shape: &[usize], location: Location) -> Result<TensorProto> {
+    let doc_string = format!("{LAYOUT_PREFIX}{}", serde_json::to_string(layout)?);
+    Ok(TensorProto { doc_string, ..external_tensor(name, DType::F32, shape, location) })
+}
+
+/// How the values of an external tensor in one of our own graphs are stored.
+pub fn layout(tensor: &TensorProto) -> Option<Layout> {
+    match tensor.doc_string.strip_prefix(LAYOUT_PREFIX) {
+        Some(layout) => serde_json::from_str(layout).ok(),
+        None => dtype(tensor.data_type).map(Layout::contiguous),
     }
 }
 

@@ -79,6 +79,18 @@ impl MappedFile {
         let _ = self.mapping.advise_range(memmap2::Advice::WillNeed, bytes.start, bytes.len());
     }
 
+    /// Runs `read`, which touches a few bytes here and there, with the system reading only their pages from the disk.
+    pub fn without_read_ahead<T>(&self, read: impl FnOnce() -> T) -> T {
+        #[cfg(unix)]
+        let _ = self.mapping.advise(memmap2::Advice::Random);
+        let result = read();
+        #[cfg(unix)]
+        let _ = self.mapping.advise(memmap2::Advice::Normal);
+        // Cached pages are mapped along with their neighbours, which would count as this process's memory.
+        self.release();
+        result
+    }
+
     /// Asks for huge pages, which are far quicker to map.
     pub fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]

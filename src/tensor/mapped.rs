@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::dtype::{CHUNK, DType};
+use super::layout::Layout;
 use crate::files::MappedFile;
 
 #[derive(Clone, Debug)]
 pub struct MappedTensor {
     file: Arc<MappedFile>,
     bytes: Range<usize>,
-    dtype: DType,
+    layout: Layout,
     shape: Vec<usize>,
     summary: OnceLock<Summary>,
 }
@@ -25,24 +26,44 @@ pub struct Summary {
 }
 
 impl MappedTensor {
-    /// The tensor at `offset` in `file`, unless it runs past the end.
+    /// The contiguous tensor at `offset` in `file`, unless it runs past the end or ends within a block.
     pub fn new(file: &Arc<MappedFile>, offset: usize, dtype: DType, shape: Vec<usize>) -> Option<Self> {
-        let len = count_values(&shape)?;
-        let bytes = offset..offset.checked_add(dtype.byte_len(len))?;
-        file.get(bytes.clone())?;
-        Some(Self { file: Arc::clone(file), bytes, dtype, shape, summary: OnceLock::new() })
+        Self::with_layout(file, offset, Layout::contiguous(dtype), shape)
     }
 
-    /// A part of it along the first axis, unless that is out of range.
+    /// The tensor whose first value is at `offset`, unless it runs past the end or `layout` does not fit `shape`.
+    pub fn with_layout(file: &Arc<MappedFile>, offset: usize, layout: Layout, shape: Vec<usize>) -> Option<Self> {
+        let bytes = offset..offset.checked_add(layout.span(count_values(&shape)?)?)?;
+        file.get(bytes.clone())?;
+        Some(Self { file: Arc::clone(file), bytes, layout, shape, summary: OnceLock::new() })
+    }
+
+    /// A part of it along the first axis. There is none out of range, within a quantised block, or in a strided view
+    /// whose first axis has been reshaped.
     pub fn rows(&self, range: Range<usize>) -> Option<Self> {
         let rows = *self.shape.first()?;
         if range.start > range.end || range.end > rows {
             return None;
         }
-        let skipped = range.start * (self.len() / rows.max(1));
         let mut shape = self.shape.clone();
         shape[0] = range.len();
-        Self::new(&self.file, self.offset() + self.dtype.byte_len(skipped), self.dtype, shape)
+        if range.is_empty() {
+            return Self::new(&self.file, self.offset(), self.dtype(), shape);
+        }
+        let mut layout = self.layout.clone();
+        let row_stride = match layout.axes.first_mut() {
+            Some(axis) if axis.len == rows => {
+                axis.len = range.len();
+                axis.stride
+            }
+            Some(_) if range.len() < rows => return None,
+            _ => self.len() / rows,
+        };
+        let skipped = range.start * row_stride;
+        if !skipped.is_multiple_of(self.dtype().block_len()) {
+            return None;
+        }
+        Self::with_layout(&self.file, self.offset() + self.dtype().byte_len(skipped), layout, shape)
     }
 
     /// The same values in the same order, unless `shape` holds another number of them.
@@ -60,7 +81,16 @@ impl MappedTensor {
     }
 
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.layout.dtype
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Whether it is contiguous f32, fp16 or bf16, so that ONNX and other programs take its bytes as they are.
+    pub fn is_plain(&self) -> bool {
+        self.layout.is_contiguous() && matches!(self.dtype(), DType::F32 | DType::F16 | DType::Bf16)
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -72,14 +102,14 @@ impl MappedTensor {
         self.shape.iter().product()
     }
 
-    /// The values as they are stored.
+    /// The part of the file that it lies in. Only a [plain](Self::is_plain) tensor's can be handed on as its values.
     pub fn bytes(&self) -> &[u8] {
         &self.file[self.bytes.clone()]
     }
 
-    /// The values where they lie, if they are aligned `f32`.
+    /// The values where they lie, if they are contiguous and aligned `f32`.
     fn in_place(&self) -> Option<&[f32]> {
-        bytemuck::try_cast_slice(self.bytes()).ok().filter(|_| self.dtype == DType::F32)
+        bytemuck::try_cast_slice(self.bytes()).ok().filter(|_| self.is_plain() && self.dtype() == DType::F32)
     }
 
     /// The values as `f32`, copied only if they must be converted.
@@ -88,7 +118,7 @@ impl MappedTensor {
             return values.into();
         }
         let mut values = vec![0.0; self.len()];
-        self.dtype.decode(self.bytes(), &mut values);
+        self.decode_to(&mut values);
         values.into()
     }
 
@@ -103,8 +133,29 @@ impl MappedTensor {
             scratch.resize(self.len(), 0.0);
         }
         let values = &mut scratch[..self.len()];
-        self.dtype.decode(self.bytes(), values);
+        self.decode_to(values);
         values
+    }
+
+    fn decode_to(&self, values: &mut [f32]) {
+        if self.layout.is_contiguous() {
+            return self.dtype().decode(self.bytes(), values);
+        }
+        for (index, chunk) in values.chunks_mut(CHUNK).enumerate() {
+            self.decode_part(index * CHUNK, chunk);
+        }
+    }
+
+    /// Fills `values` with those from the one at `first` on. They must be whole blocks; 256 values are, in every type.
+    pub fn decode_part(&self, first: usize, values: &mut [f32]) {
+        let dtype = self.dtype();
+        let byte_len = dtype.byte_len(values.len());
+        if self.layout.is_contiguous() {
+            return dtype.decode(&self.bytes()[dtype.byte_len(first)..][..byte_len], values);
+        }
+        let mut gathered = Vec::with_capacity(byte_len);
+        self.layout.gather(self.bytes(), first, values.len(), &mut gathered);
+        dtype.decode(&gathered, values);
     }
 
     /// Reads all the values on the first call, in little memory.
@@ -113,11 +164,9 @@ impl MappedTensor {
             let mut hasher = blake3::Hasher::new();
             let mut is_finite = true;
             let mut buffer = [0.0; CHUNK];
-            let mut remaining = self.len();
-            for bytes in self.bytes().chunks(self.dtype.byte_len(CHUNK)) {
-                let values = &mut buffer[..remaining.min(CHUNK)];
-                remaining -= values.len();
-                self.dtype.decode(bytes, values);
+            for first in (0..self.len()).step_by(CHUNK) {
+                let values = &mut buffer[..CHUNK.min(self.len() - first)];
+                self.decode_part(first, values);
                 hasher.update(bytemuck::cast_slice(values));
                 is_finite &= all_finite(values);
             }
@@ -158,7 +207,7 @@ mod tests {
                     match dtype {
                         DType::F32 => bytes.extend(value.to_le_bytes()),
                         DType::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-                        DType::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
+                        _ => bytes.extend(bf16::from_f32(value).to_le_bytes()),
                     }
                 }
                 let stored = tempfile::NamedTempFile::new().unwrap();

@@ -4,10 +4,16 @@
 
 mod dtype;
 mod hash;
+mod layout;
 mod map;
 mod mapped;
+mod plain;
+mod quantised;
 
 pub use dtype::DType;
 pub use hash::WeightsHash;
+pub use layout::Layout;
 pub use map::TensorMap;
 pub use mapped::{MappedTensor, all_finite};
+pub use plain::PlainTensor;
+pub use quantised::Quantisation;

@@ -158,10 +158,9 @@ impl Packer<'_> {
     /// A table may be most of its network, so it is converted in parts.
     fn put_table(&mut self, table: &MappedTensor) -> Result<()> {
         const VALUES_AT_ONCE: usize = 1 << 16;
-        let dtype = table.dtype();
-        for bytes in table.bytes().chunks(dtype.byte_len(VALUES_AT_ONCE)) {
-            self.words.resize(bytes.len() / dtype.byte_len(1), 0.0);
-            dtype.decode(bytes, &mut self.words);
+        for first in (0..table.len()).step_by(VALUES_AT_ONCE) {
+            self.words.resize(VALUES_AT_ONCE.min(table.len() - first), 0.0);
+            table.decode_part(first, &mut self.words);
             self.writer.put(&self.words)?;
         }
         Ok(())

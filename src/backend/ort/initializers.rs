@@ -30,9 +30,15 @@ enum Initializer<'a> {
 impl<'a> Initializer<'a> {
     fn new(tensor: &'a MappedTensor) -> ort::Result<Self> {
         match tensor.dtype() {
-            DType::F32 => Self::of_type::<f32>(tensor),
-            DType::F16 => Self::of_type::<f16>(tensor),
-            DType::Bf16 => Self::of_type::<bf16>(tensor),
+            DType::F32 if tensor.is_plain() => Self::of_type::<f32>(tensor),
+            DType::F16 if tensor.is_plain() => Self::of_type::<f16>(tensor),
+            DType::Bf16 if tensor.is_plain() => Self::of_type::<bf16>(tensor),
+            // The graph declares any other as `f32`.
+            _ => {
+                let decoded = Tensor::from_array((tensor.shape(), tensor.values().into_owned()))?;
+                tensor.file().release();
+                Ok(Self::Copy(decoded.into_dyn()))
+            }
         }
     }
 

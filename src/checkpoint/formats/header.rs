@@ -2,7 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::anyhow;
+
 use crate::tensor::MappedTensor;
+
+/// SDXL has about 2,500.
+pub const MOST_TENSORS: usize = 1 << 16;
+pub const MOST_AXES: usize = 16;
+/// In bytes.
+pub const LONGEST_KEY: usize = 512;
 
 #[derive(Default)]
 pub struct Header {
@@ -21,4 +29,14 @@ pub struct Listed {
 /// The error of a tensor whose number type is not read.
 pub fn unsupported_type(name: impl std::fmt::Display) -> String {
     format!("has the type {name}, which fewstep does not read; use a copy of the model in another type, such as fp16")
+}
+
+/// The error of a file that breaks its format's rules, or makes claims that no model's file does.
+pub fn damaged(cause: impl std::fmt::Display) -> anyhow::Error {
+    anyhow!("{cause}; delete it and fetch it again, or use another copy of the model")
+}
+
+/// A name from a file as a message may quote it: short, and with nothing that a terminal would obey.
+pub fn printable(name: &str) -> String {
+    name.escape_debug().take(120).collect()
 }

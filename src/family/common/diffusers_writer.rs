@@ -12,6 +12,7 @@ use crate::error::{Field, message};
 use crate::export::checkpoint_shape;
 use crate::files::{self, PartialFolder};
 use crate::process::ScheduleConfig;
+use crate::tensor::PlainTensor;
 
 pub fn write_diffusers(bundle: &Bundle, schedule: &ScheduleConfig, destination: &Path) -> Result<()> {
     let manifest = bundle.manifest();
@@ -49,12 +50,13 @@ pub fn write_diffusers(bundle: &Bundle, schedule: &ScheduleConfig, destination: 
 
     let has_linear_projections = config["use_linear_projection"] == true;
     let weights = bundle.denoiser().weights()?;
-    let entries = weights.iter().map(|(name, tensor)| {
+    let plain: Vec<PlainTensor> = weights.iter().map(|(_, tensor)| PlainTensor::new(tensor)).collect();
+    let entries = weights.iter().zip(&plain).map(|((name, tensor), plain)| {
         let shape = match *tensor.shape() {
             [outputs, inputs, 1, 1] if has_linear_projections && name.contains(".proj_") => vec![outputs, inputs],
             _ => checkpoint_shape(name, tensor.shape()),
         };
-        Entry { key: name.into(), dtype: tensor.dtype(), shape, bytes: tensor.bytes() }
+        Entry { key: name.into(), dtype: plain.dtype, shape, bytes: &plain.bytes }
     });
     let path = staging.path().join(format!("{unet_folder}diffusion_pytorch_model.safetensors"));
     safetensors::write(&path, entries.collect(), &[])?;
