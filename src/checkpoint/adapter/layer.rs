@@ -103,7 +103,7 @@ impl Layer {
         let product = Product { up, is_up_transposed, core, down };
         let rank = product.rank();
         ensure!(rank <= HIGHEST_RANK, "`{name}` has the rank {rank}, and at most {HIGHEST_RANK} is supported");
-        Ok(Matrix::Product(product))
+        Ok(Matrix::Product(product.into()))
     }
 
     fn take_magnitudes(&mut self, shape: &[usize]) -> Result<Option<Magnitudes>> {

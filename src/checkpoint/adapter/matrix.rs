@@ -97,7 +97,7 @@ impl Product {
 
 pub enum Matrix {
     Whole(MappedTensor),
-    Product(Product),
+    Product(Box<Product>),
 }
 
 impl Matrix {
