@@ -373,6 +373,7 @@ def test_a_wrong_file_is_named_for_what_it_is(made, refused):
         (factors("lora_unet_double_blocks_0_img_attn_qkv", 8, 8), ["for FLUX"]),
         (factors("transformer.transformer_blocks.0.attn.to_q", 8, 8), ["for SD 3"]),
         ({"model.diffusion_model.out.0.weight": torch.ones(2)}, ["whole checkpoint"]),
+        (good | {f"model.diffusion_model.{at}.weight": torch.ones(2) for at in range(9)}, ["whole checkpoint"]),
         ({"emb_params": torch.ones(2, 20)}, ["textual inversion"]),
         ({"<cat-toy>": torch.ones(20)}, ["textual inversion"]),
         (good | {f"{CROSS_KEY}.oft_blocks": torch.ones(2)}, ["oft_blocks", "no part"]),

@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
-use ndarray::linalg::{general_mat_mul, kron};
-use ndarray::{Array1, Array2, ArrayView2, ArrayViewMut2, Axis, Zip};
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array1, Array2, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 
 use super::matrix::{LowRank, Matrix, Product};
 use crate::tensor::MappedTensor;
@@ -16,7 +16,7 @@ pub enum Update {
     /// A LoRA or LoCon, or a whole difference.
     Plain(Matrix),
     /// LoHa, which multiplies two matrices element by element (Hyeon-Woo et al. 2022).
-    Hadamard { first: Matrix, second: Matrix },
+    Hadamard { first: Product, second: Product },
     /// LoKr (Yeh et al. 2024).
     Kronecker { first: Matrix, second: Matrix },
 }
@@ -26,7 +26,8 @@ impl Update {
     pub fn rank(&self) -> Option<usize> {
         match self {
             Self::Plain(matrix) => matrix.rank(),
-            Self::Hadamard { first, second } | Self::Kronecker { first, second } => first.rank().or(second.rank()),
+            Self::Hadamard { first, .. } => Some(first.rank()),
+            Self::Kronecker { first, second } => first.rank().or(second.rank()),
         }
     }
 
@@ -51,8 +52,8 @@ impl Update {
                 general_mat_mul(scale, &up, &down, 1.0, weights);
             }
             Self::Plain(whole) => weights.scaled_add(scale, &whole.read()),
-            Self::Hadamard { first, second } => weights.scaled_add(scale, &(first.read() * second.read())),
-            Self::Kronecker { first, second } => weights.scaled_add(scale, &kron(&first.read(), &second.read())),
+            Self::Hadamard { first, second } => add_hadamard(weights, scale, &first.read(), &second.read()),
+            Self::Kronecker { first, second } => add_kronecker(weights, scale, &first.read(), &second.read()),
         }
     }
 
@@ -60,12 +61,33 @@ impl Update {
     fn low_rank(&self) -> Option<LowRank> {
         match self {
             Self::Plain(Matrix::Product(product)) => Some(product.read()),
-            Self::Hadamard { first: Matrix::Product(first), second: Matrix::Product(second) } => {
+            Self::Hadamard { first, second } => {
                 (first.rank() * second.rank() <= HIGHEST_EXPANDED_RANK).then(|| expand_hadamard(first, second))
             }
             _ => None,
         }
     }
+}
+
+/// It goes through a few rows at a time, so that the two matrices stay in the cache.
+fn add_hadamard(weights: &mut ArrayViewMut2<f32>, scale: f32, first: &LowRank, second: &LowRank) {
+    const ROWS_AT_ONCE: usize = 64;
+    for (index, rows) in weights.axis_chunks_iter_mut(Axis(0), ROWS_AT_ONCE).enumerate() {
+        let range = s![index * ROWS_AT_ONCE..index * ROWS_AT_ONCE + rows.nrows(), ..];
+        let of_first = first.up.slice(range).dot(&first.down);
+        let of_second = second.up.slice(range).dot(&second.down);
+        Zip::from(rows)
+            .and(&of_first)
+            .and(&of_second)
+            .for_each(|weight, first, second| *weight += scale * first * second);
+    }
+}
+
+/// The product has a block for each element of `first`, which is that element times `second`.
+fn add_kronecker(weights: &mut ArrayViewMut2<f32>, scale: f32, first: &Array2<f32>, second: &Array2<f32>) {
+    Zip::from(weights.exact_chunks_mut(second.dim()))
+        .and(first)
+        .for_each(|mut block, element| block.scaled_add(scale * element, second));
 }
 
 /// The product has a component for each pair of components of the two matrices.

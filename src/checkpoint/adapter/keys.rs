@@ -22,7 +22,7 @@ const PREFIXES: [(&str, &str); 11] = [
     ("text_encoders.clip_g.transformer.", SECOND_TEXT_ENCODER),
 ];
 
-/// A tensor's role in the change to its layer. [`super::layer`] has the formulas.
+/// A tensor's role in the change to its layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     Alpha,

@@ -59,6 +59,10 @@ pub struct Kind {
 impl Kind {
     /// `None` if the file is no adapter.
     pub fn of(file: &TensorFile) -> Option<Self> {
+        // A whole checkpoint may have been saved with some of an adapter's tensors left in it.
+        if 2 * file.keys().filter_map(Key::parse).count() < file.keys().count() {
+            return None;
+        }
         let mut method = None;
         let mut by_width = None;
         let mut by_names = Vec::new();
@@ -118,10 +122,10 @@ pub fn explain_other(file: &TensorFile) -> String {
         "it is an autoencoder, not an adapter; give it as the autoencoder".into()
     } else if has(&["string_to_param", "emb_params", "clip_g"]) || matches!(&keys[..], [only] if is_few_vectors(only)) {
         "it is a textual inversion, not an adapter; give it as an embedding".into()
-    } else if let Some(key) = keys.first() {
+    } else if let Some(key) = keys.iter().find(|key| Key::parse(key).is_none()) {
         unknown_key(key)
     } else {
-        "it holds no tensors".into()
+        "it holds no change to any layer; fetch or save it again".into()
     }
 }
 

@@ -72,10 +72,10 @@ impl Layer {
 
     fn take_update(&mut self) -> Result<Update> {
         Ok(match self.parts.keys().next() {
-            Some(Part::Lora(_)) => Update::Plain(self.take_matrix(Part::Lora)?),
+            Some(Part::Lora(_)) => Update::Plain(Matrix::Product(self.take_product(Part::Lora)?)),
             Some(Part::Loha(..)) => Update::Hadamard {
-                first: self.take_matrix(|factor| Part::Loha(Side::First, factor))?,
-                second: self.take_matrix(|factor| Part::Loha(Side::Second, factor))?,
+                first: self.take_product(|factor| Part::Loha(Side::First, factor))?,
+                second: self.take_product(|factor| Part::Loha(Side::Second, factor))?,
             },
             Some(Part::Lokr(..)) => Update::Kronecker {
                 first: self.take_matrix(|factor| Part::Lokr(Side::First, factor))?,
@@ -89,11 +89,15 @@ impl Layer {
     }
 
     fn take_matrix(&mut self, part: impl Fn(Factor) -> Part) -> Result<Matrix> {
+        match self.parts.remove(&part(Factor::Whole)) {
+            Some(whole) => Ok(Matrix::Whole(whole)),
+            None => self.take_product(part).map(Matrix::Product),
+        }
+    }
+
+    fn take_product(&mut self, part: impl Fn(Factor) -> Part) -> Result<Product> {
         let name = &self.name;
         let mut take = |factor| self.parts.remove(&part(factor));
-        if let Some(whole) = take(Factor::Whole) {
-            return Ok(Matrix::Whole(whole));
-        }
         let Some((up, down)) = take(Factor::Up).zip(take(Factor::Down)) else {
             bail!("it has only one of two factors for `{name}`; fetch or save it again")
         };
@@ -103,7 +107,7 @@ impl Layer {
         let product = Product { up, is_up_transposed, core, down };
         let rank = product.rank();
         ensure!(rank <= HIGHEST_RANK, "`{name}` has the rank {rank}, and at most {HIGHEST_RANK} is supported");
-        Ok(Matrix::Product(product.into()))
+        Ok(product)
     }
 
     fn take_magnitudes(&mut self, shape: &[usize]) -> Result<Option<Magnitudes>> {

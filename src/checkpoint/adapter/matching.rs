@@ -11,7 +11,7 @@ use super::file::AdapterFile;
 use super::keys::{LayerKey, flat_name};
 use super::kind::{Architecture, CONTEXT_READER};
 use super::layer::Layer;
-use crate::bundle::names::DENOISER;
+use crate::bundle::names::{DENOISER, SECOND_TEXT_ENCODER};
 use crate::bundle::{Bundle, Component, onnx};
 use crate::checkpoint::ldm_names;
 
@@ -29,7 +29,8 @@ impl MatchedAdapter {
     /// `key` is the file's.
     pub fn new(file: &AdapterFile, key: String, bundle: &Bundle) -> Result<Self> {
         let denoiser = Tensors::of(bundle.denoiser())?;
-        let architecture = denoiser.architecture();
+        let has_two_encoders = bundle.component(SECOND_TEXT_ENCODER).is_ok();
+        let architecture = denoiser.architecture().or(has_two_encoders.then_some(Architecture::Sdxl));
         let kind = &file.kind;
         let wrong_pairing = |own: Architecture| match architecture {
             Some(other) => format!("it is {kind}, but this model is {other}; use one for {other}, or a model of {own}"),
