@@ -257,6 +257,47 @@ def test_kohya_s_layers_may_have_the_names_of_a_single_file(made, check):
     check("adapter.safetensors")
 
 
+def test_kohya_s_adapter_for_sdxl_gives_the_image_of_diffusers_loader(binary):
+    made = pipelines.pipeline("small-xl")
+    made.save_pretrained("model")
+    plain = image(made)
+    layers = {
+        "lora_unet_input_blocks_4_1_proj_in": (24, 24),
+        "lora_unet_middle_block_1_transformer_blocks_1_attn2_to_v": (32, 44),
+        "lora_unet_output_blocks_2_1_transformer_blocks_1_ff_net_0_proj": (256, 32),
+        "lora_unet_output_blocks_3_0_emb_layers_1": (24, 64),
+    }
+    for number, encoder in enumerate([made.text_encoder, made.text_encoder_2], 1):
+        width = encoder.config.hidden_size
+        for layer in range(encoder.config.num_hidden_layers):
+            layers[f"lora_te{number}_text_model_encoder_layers_{layer}_self_attn_out_proj"] = (width, width)
+    tensors = {}
+    for layer, shape in layers.items():
+        down, up = factors(layer, *shape).values()
+        tensors |= {
+            f"{layer}.lora_down.weight": down,
+            f"{layer}.lora_up.weight": up,
+            f"{layer}.alpha": torch.tensor(3.0),
+        }
+    save_file(tensors, "adapter.safetensors")
+    made.load_lora_weights(".", weight_name="adapter.safetensors")
+    assert psnr(plain, image(made)) < 60
+    assert psnr(ours(binary, "adapter.safetensors", more=["--cfg-scale", 5]), image(made)) >= 80
+
+
+def test_each_of_sdxl_s_networks_has_the_scale_that_diffusers_saved_for_it(binary):
+    made = pipelines.pipeline("small-xl")
+    made.save_pretrained("model")
+    configs = {"unet": lora(), "text_encoder": lora(["q_proj"], r=2), "text_encoder_2": lora(["fc2"], lora_alpha=3)}
+    saved = {}
+    for name, config in configs.items():
+        getattr(made, name).add_adapter(config)
+        saved[f"{name}_lora_layers"] = peft.get_peft_model_state_dict(getattr(made, name))
+        saved[f"{name}_lora_adapter_metadata"] = config.to_dict()
+    made.save_lora_weights("adapter", **saved)
+    assert psnr(ours(binary, "adapter", more=["--cfg-scale", 5]), image(made)) >= 80
+
+
 def test_stacked_adapters_at_their_strengths_on_every_back_end(binary, made, check):
     for name, targets in [("first", EVERY_LAYER), ("second", ATTENTION)]:
         made.unet.add_adapter(lora(targets, lora_alpha=3), name)

@@ -16,7 +16,7 @@ pub enum Update {
     /// A LoRA or LoCon, or a whole difference.
     Plain(Matrix),
     /// LoHa, which multiplies two matrices element by element (Hyeon-Woo et al. 2022).
-    Hadamard { first: Product, second: Product },
+    Hadamard { first: Box<Product>, second: Box<Product> },
     /// LoKr (Yeh et al. 2024).
     Kronecker { first: Matrix, second: Matrix },
 }

@@ -113,14 +113,15 @@ pub fn describe(file: &TensorFile) -> Option<String> {
 pub fn explain_other(file: &TensorFile) -> String {
     let keys: Vec<&str> = file.keys().collect();
     let has = |starts: &[&str]| keys.iter().any(|key| starts.iter().any(|start| key.starts_with(start)));
-    let is_few_vectors = |key: &str| file.shape(key).is_some_and(|shape| shape.len() <= 2);
+    // diffusers saves a textual inversion's vectors under its token.
+    let is_token = |key: &str| !key.contains('.') && file.shape(key).is_some_and(|shape| shape.len() <= 2);
     if has(&["control_model.", "controlnet_"]) {
         "it is a ControlNet, not an adapter; give it as the ControlNet".into()
     } else if has(&["model.diffusion_model.", "time_embedding.linear_1.weight", "time_embed.0.weight"]) {
         "it is a whole checkpoint, not an adapter; give it as the model".into()
     } else if has(&["decoder.", "first_stage_model."]) {
         "it is an autoencoder, not an adapter; give it as the autoencoder".into()
-    } else if has(&["string_to_param", "emb_params", "clip_g"]) || matches!(&keys[..], [only] if is_few_vectors(only)) {
+    } else if has(&["string_to_param", "emb_params", "clip_g"]) || matches!(&keys[..], [only] if is_token(only)) {
         "it is a textual inversion, not an adapter; give it as an embedding".into()
     } else if let Some(key) = keys.iter().find(|key| Key::parse(key).is_none()) {
         unknown_key(key)

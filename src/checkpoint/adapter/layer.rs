@@ -95,7 +95,7 @@ impl Layer {
         }
     }
 
-    fn take_product(&mut self, part: impl Fn(Factor) -> Part) -> Result<Product> {
+    fn take_product(&mut self, part: impl Fn(Factor) -> Part) -> Result<Box<Product>> {
         let name = &self.name;
         let mut take = |factor| self.parts.remove(&part(factor));
         let Some((up, down)) = take(Factor::Up).zip(take(Factor::Down)) else {
@@ -107,7 +107,7 @@ impl Layer {
         let product = Product { up, is_up_transposed, core, down };
         let rank = product.rank();
         ensure!(rank <= HIGHEST_RANK, "`{name}` has the rank {rank}, and at most {HIGHEST_RANK} is supported");
-        Ok(product)
+        Ok(product.into())
     }
 
     fn take_magnitudes(&mut self, shape: &[usize]) -> Result<Option<Magnitudes>> {
