@@ -22,19 +22,12 @@ fi
 
 if [ ! -x "$builds/zig/bin/cargo-zigbuild" ]; then
   python3 -m venv "$builds/zig"
-  "$builds/zig/bin/pip" install --quiet cargo-zigbuild==0.24.1 ziglang==0.17.1
+  "$builds/zig/bin/pip" install --quiet cargo-zigbuild==0.25.1 ziglang==0.17.1
 fi
 export CARGO_ZIGBUILD_PYTHON_PATH=$builds/zig/bin/python
 zigbuild=$builds/zig/bin/cargo-zigbuild
 
-# Where rustup cannot add the target, conda-forge has a whole toolchain with it.
-if [ ! -d "$(rustc --print sysroot)/lib/rustlib/$target" ] && ! rustup target add "$target"; then
-  toolchain=$builds/toolchain-$target
-  [ -x "$toolchain/bin/cargo" ] ||
-    micromamba create -y -q -p "$toolchain" -c conda-forge --no-deps rust=1.94 \
-      "rust-std-$target=1.94" "rust-std-$(uname -m)-unknown-linux-gnu=1.94" libgcc libzlib
-  export PATH=$toolchain/bin:$PATH
-fi
+[ -d "$(rustc --print sysroot)/lib/rustlib/$target" ] || rustup target add "$target"
 
 # Fails if a binary needs a newer glibc than $glibc, or any where that is empty.
 check_glibc() {

@@ -36,7 +36,7 @@ def install_quantiser() -> None:
     """Adds NNCF, which makes OpenVINO's int8 models, again without its telemetry."""
     pip = [str(PYTHON), "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, "ninja", "pydot", "rich", "scikit-learn", "tabulate"], check=True, stdout=sys.stderr)
-    subprocess.run([*pip, "--no-deps", "nncf==3.4.0"], check=True, stdout=sys.stderr)
+    subprocess.run([*pip, "--no-deps", "nncf==3.5.0"], check=True, stdout=sys.stderr)
 
 
 def enter() -> None:

@@ -91,6 +91,7 @@ impl Shared {
         let first = share_start(owner);
         let end = share_start(owner + 1);
         let next_task = |cursor: BatchCount| if cursor.is_same_batch(batch) { cursor.count() } else { first };
+        #[allow(deprecated, reason = "loom, which also compiles this file, lacks `try_update`")]
         let previous = self.queues[owner].cursor.fetch_update(AcqRel, Acquire, |cursor| {
             let task = next_task(BatchCount(cursor));
             // A late worker may find a cursor from a newer batch, which it must not take for an older one. Having

@@ -15,10 +15,11 @@ pub fn is_short(parameters: usize, image_shape: [usize; 3], precision: Precision
     // Packing for Winograd's algorithm about doubles the weights.
     let weights = (parameters as u64).saturating_mul(if precision == Precision::F32 { 8 } else { 4 });
     let needed = weights.saturating_add(BYTES_FOR_A_PIXEL * (height * width) as u64);
-    let mut system = sysinfo::System::new();
+    // A system that does not tell its memory is taken to have enough.
+    let Ok(mut system) = sysinfo::System::new() else { return false };
     system.refresh_memory();
     let free = system.available_memory().min(cgroup_room(Path::new("/")).unwrap_or(u64::MAX));
-    let is_short = system.total_memory() > 0 && needed > free;
+    let is_short = needed > free;
     if is_short {
         let needed_mb = needed / 1_000_000;
         let free_mb = free / 1_000_000;
@@ -44,7 +45,7 @@ const V1: Hierarchy =
 const V2: Hierarchy = Hierarchy { mount: "sys/fs/cgroup", limits: &["memory.max", "memory.high"], anonymous: "anon " };
 
 /// The bytes left under the tightest limit on this process's control group and those above it, such as systemd's
-/// `MemoryMax=`. sysinfo reads only the root's, before a version that needs a newer Rust than ours.
+/// `MemoryMax=`. sysinfo's own figures leave out `memory.high`.
 fn cgroup_room(root: &Path) -> Option<u64> {
     let memberships = std::fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
     let room = |line: &str| {

@@ -15,10 +15,12 @@ impl Tokenizers {
     pub fn tokenise(&mut self, bundle: &Bundle, file: &str, text: &str) -> Result<Vec<u32>> {
         let damaged = |error| anyhow::anyhow!("{} ({error})", bundle.damaged(file));
         if !self.by_file.contains_key(file) {
-            let tokenizer = tokenizers::Tokenizer::from_file(bundle.folder().join(file)).map_err(damaged)?;
+            let tokenizer = tokenizers::from_file(bundle.folder().join(file)).map_err(damaged)?;
             self.by_file.insert(file.into(), tokenizer);
         }
-        Ok(self.by_file[file].encode_fast(text, true).map_err(damaged)?.get_ids().into())
+        let encodings =
+            self.by_file[file].encode(text, &tokenizers::EncodeOptions::default()).wait().map_err(damaged)?;
+        Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
     }
 
     #[cfg(not(feature = "text"))]

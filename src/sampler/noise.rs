@@ -25,7 +25,7 @@ impl Generator {
             return values.fill_with(|| self.normal() as f32);
         }
         values.fill_with(|| self.uniform());
-        values.chunks_exact_mut(BLOCK).for_each(box_muller);
+        values.as_chunks_mut::<BLOCK>().0.iter_mut().for_each(|block| box_muller(block));
         if !values.len().is_multiple_of(BLOCK) {
             // PyTorch draws a whole last block afresh, over the end of the one before it.
             let start = values.len() - BLOCK;

@@ -439,7 +439,7 @@ fn blurring_gives_each_frequency_of_gaussian_data_its_variance() {
         fn predict(&mut self, samples: &[f32], timestep: f32, predictions: &mut [f32]) -> Result<()> {
             let level = self.schedule.at(timestep.into());
             predictions.copy_from_slice(samples);
-            for image in predictions.chunks_exact_mut(16) {
+            for image in predictions.as_chunks_mut::<16>().0.iter_mut() {
                 self.blur.basis.analyse(image);
                 for (value, damping) in image.iter_mut().zip(self.blur.damping(level.index)) {
                     *value *=
@@ -456,7 +456,7 @@ fn blurring_gives_each_frequency_of_gaussian_data_its_variance() {
     let plan = config.plan(&schedule, [1, 4, 4], None).unwrap().plan;
     let mut generators: Vec<_> = (0..400).map(Generator::new).collect();
     let mut images = Executor::new(&plan, None, 16, 400).run(&mut white, &mut generators, |_| Ok(())).unwrap().to_vec();
-    images.chunks_exact_mut(16).for_each(|image| white.blur.basis.analyse(image));
+    images.as_chunks_mut::<16>().0.iter_mut().for_each(|image| white.blur.basis.analyse(image));
     let deviations = ndarray::Array2::from_shape_vec((400, 16), images).unwrap().std_axis(ndarray::Axis(0), 0.0);
     assert!(deviations.iter().all(|&deviation| (f64::from(deviation) / DEVIATION - 1.0).abs() < 0.13), "{deviations}");
 }
