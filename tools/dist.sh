@@ -20,6 +20,8 @@ XDG_CACHE_HOME=$work "${run[@]}" generate -m tests/fixtures/bundle-v1 --steps 5 
 name=fewstep-v$("${run[@]}" --version | cut -d ' ' -f 2)-$target
 mkdir -p "$work/$name" "$builds/archives"
 cp -r "$binary" README.md CHANGELOG.md LICENSE docs "$work/$name"
+# The vocabulary in the binary comes under this licence.
+cp --parents models/clip/LICENSE "$work/$name"
 cd "$builds/archives"
 tar -czf "$name.tar.gz" -C "$work" "$name"
 sha256sum "$name.tar.gz" >"$name.tar.gz.sha256"

@@ -42,7 +42,8 @@ fn vector_keys(file: &TensorFile) -> Option<Vec<&str>> {
         return Some(PAIRED_KEYS.into());
     }
     let named: Vec<&str> = keys.iter().copied().filter(|&key| key == KEY || key.starts_with(KEY_PREFIX)).collect();
-    [named, keys].into_iter().find(|keys| keys.len() == 1)
+    let is_vectors = |key: &str| file.shape(key).is_some_and(|shape| shape.len() <= 2);
+    [named, keys].into_iter().find(|keys| matches!(keys[..], [only] if is_vectors(only)))
 }
 
 pub fn is_embedding(file: &TensorFile) -> bool {
@@ -51,9 +52,7 @@ pub fn is_embedding(file: &TensorFile) -> bool {
 
 impl Embedding {
     pub fn read(file: &TensorFile, name: &Path) -> Result<Self> {
-        let Some(keys) = vector_keys(file) else {
-            bail!("it has {} tensors, but a textual inversion has one for each text encoder", file.keys().count())
-        };
+        let Some(keys) = vector_keys(file) else { bail!("it does not have one list of vectors for each text encoder") };
         let tensors = file.tensors(|key| keys.contains(&key).then(|| key.into()))?;
         let mut vectors: Vec<Vectors> = Vec::new();
         for &key in &keys {

@@ -3,6 +3,7 @@
 
 pub mod adapter;
 pub mod config;
+pub mod contents;
 pub mod embedding;
 mod formats;
 #[cfg(feature = "download")]

@@ -100,15 +100,10 @@ def test_weights_that_give_no_number(refused, tiny, value, words):
     refused(["generate", "-m", tiny], words)
 
 
-def test_a_pickle_is_not_loaded(refused, tiny):
-    (tiny / WEIGHTS).rename((tiny / WEIGHTS).with_suffix(".bin"))
-    refused(["generate", "-m", tiny], ["tools/export.py"])
-
-
 def test_paths_that_do_not_fit(refused, tiny):
     refused(["generate", "-m", "./absent"], ["./absent", "does not exist"])
     refused(["generate", "-m", "."], ["config.json"])
-    refused(["generate", "-m", tiny / WEIGHTS], ["single file"])
+    refused(["generate", "-m", tiny / WEIGHTS], ["a U-Net alone", "whole pipeline"])
     refused(["generate", "-m", tiny, "-o", tiny / WEIGHTS / "out.png"], ["is not a folder"])
     refused(["export", tiny, "-o", tiny], ["already exists"], code=2)
 

@@ -4,7 +4,8 @@ use strum::Display;
 
 use super::keys::{Factor, Key, Part};
 use crate::bundle::names::{DENOISER, SECOND_TEXT_ENCODER};
-use crate::checkpoint::TensorFile;
+use crate::checkpoint::{TensorFile, contents};
+use crate::error::Message;
 
 /// The end of the flat name of a layer that reads the prompt's context.
 pub const CONTEXT_READER: &str = "attn2_to_k";
@@ -110,24 +111,9 @@ pub fn describe(file: &TensorFile) -> Option<String> {
 }
 
 /// What a file that is no adapter is, and what to do with it.
-pub fn explain_other(file: &TensorFile) -> String {
-    let keys: Vec<&str> = file.keys().collect();
-    let has = |starts: &[&str]| keys.iter().any(|key| starts.iter().any(|start| key.starts_with(start)));
-    // diffusers saves a textual inversion's vectors under its token.
-    let is_token = |key: &str| !key.contains('.') && file.shape(key).is_some_and(|shape| shape.len() <= 2);
-    if has(&["control_model.", "controlnet_"]) {
-        "it is a ControlNet, not an adapter; give it as the ControlNet".into()
-    } else if has(&["model.diffusion_model.", "time_embedding.linear_1.weight", "time_embed.0.weight"]) {
-        "it is a whole checkpoint, not an adapter; give it as the model".into()
-    } else if has(&["decoder.", "first_stage_model."]) {
-        "it is an autoencoder, not an adapter; give it as the autoencoder".into()
-    } else if has(&["string_to_param", "emb_params", "clip_g"]) || matches!(&keys[..], [only] if is_token(only)) {
-        "it is a textual inversion, not an adapter; give it as an embedding".into()
-    } else if let Some(key) = keys.iter().find(|key| Key::parse(key).is_none()) {
-        unknown_key(key)
-    } else {
-        "it holds no change to any layer; fetch or save it again".into()
-    }
+pub fn explain_other(file: &TensorFile) -> Message {
+    let unknown = || file.keys().next().map_or("it holds no tensors".into(), unknown_key).into();
+    contents::explain(file, "an adapter").unwrap_or_else(unknown)
 }
 
 pub fn unknown_key(key: &str) -> String {

@@ -28,14 +28,14 @@ impl Version {
             component: TEXT_ENCODER,
             tokenizer: TOKENIZER,
             folder_suffix: "",
-            prefixes: &["cond_stage_model.", "conditioner.embedders.0."],
+            prefixes: &["cond_stage_model.", "conditioner.embedders.0.", "text_encoders.clip_l."],
             reading: Reading::Normalised,
         };
         const SECOND: Role = Role {
             component: SECOND_TEXT_ENCODER,
             tokenizer: SECOND_TOKENIZER,
             folder_suffix: "_2",
-            prefixes: &["conditioner.embedders.1.", "cond_stage_model.1."],
+            prefixes: &["conditioner.embedders.1.", "cond_stage_model.1.", "text_encoders.clip_g."],
             reading: Reading::HiddenAndProjected,
         };
         match self {
