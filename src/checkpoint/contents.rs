@@ -4,6 +4,8 @@ use super::embedding;
 use super::tensor_file::TensorFile;
 use crate::error::{Field, Message, message};
 
+/// What is wanted of the file that is given as the model.
+pub const MODEL: &str = "a whole model";
 /// Parts of keys that only one family's denoiser has.
 const OTHER_FAMILIES: [(&str, &str); 8] = [
     ("double_blocks.0.", "FLUX or a model like it"),
@@ -38,8 +40,8 @@ pub fn explain(file: &TensorFile, wanted: &str) -> Option<Message> {
         )
     } else if has("input_hint_block.") || has("controlnet_cond_embedding.") {
         beside_model("a ControlNet", Field::ControlNet)
-    } else if has("diffusion_model.input_blocks.") {
-        message!("{path} is a whole checkpoint of Stable Diffusion, not {wanted}; give it to ", Field::Model)
+    } else if has("model.diffusion_model.") && wanted != MODEL {
+        message!("{path} is a whole checkpoint, not {wanted}; give it to ", Field::Model)
     } else if has("down_blocks.0.resnets.0.time_emb_proj.weight") || has("input_blocks.0.0.weight") {
         lacks_parts("a U-Net")
     } else if has("decoder.conv_in.") || has("decoder.layers.0.weight") || has("3.conv.0.weight") && has("1.weight") {

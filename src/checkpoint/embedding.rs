@@ -42,8 +42,13 @@ fn vector_keys(file: &TensorFile) -> Option<Vec<&str>> {
         return Some(PAIRED_KEYS.into());
     }
     let named: Vec<&str> = keys.iter().copied().filter(|&key| key == KEY || key.starts_with(KEY_PREFIX)).collect();
-    let is_vectors = |key: &str| file.shape(key).is_some_and(|shape| shape.len() <= 2);
-    [named, keys].into_iter().find(|keys| matches!(keys[..], [only] if is_vectors(only)))
+    // A key with a dot is the path of a layer, and no word.
+    let is_word = |key: &str| !key.contains('.') && file.shape(key).is_some_and(|shape| shape.len() <= 2);
+    match (&named[..], &keys[..]) {
+        (&[only], _) => Some(vec![only]),
+        (_, &[only]) if is_word(only) => Some(vec![only]),
+        _ => None,
+    }
 }
 
 pub fn is_embedding(file: &TensorFile) -> bool {

@@ -8,7 +8,7 @@ use super::common::{single_file, unet_pipeline};
 use super::definition::Family;
 use super::{catalogue, onnx, stable_diffusion, unconditional};
 use crate::bundle::{BundleWriter, Manifest};
-use crate::checkpoint::{Checkpoint, Location, PipelineIndex};
+use crate::checkpoint::{Checkpoint, Location, PipelineIndex, contents};
 use crate::progress::Progress;
 
 /// The first that recognises a checkpoint gets it.
@@ -36,7 +36,7 @@ fn recognise(checkpoint: &Checkpoint) -> Result<&'static dyn Family> {
     }
     let name = checkpoint.name();
     if let Some(file) = checkpoint.tensor_file()? {
-        bail!(single_file::misplaced(file, "a whole model"));
+        bail!(single_file::misplaced(file, contents::MODEL));
     }
     let index = PipelineIndex::of(checkpoint)?;
     bail!(

@@ -30,7 +30,8 @@ def ours(binary, *options, model="model", prompt=PROMPT, steps=3):
 
 def assert_same(images, expected, least=80):
     assert images.shape == expected.shape
-    assert psnr(images, expected).min() >= least
+    score = psnr(images, expected).min()
+    assert score >= least, f"{score:.1f} dB"
 
 
 def assert_differs(images, other):

@@ -126,28 +126,28 @@ def test_an_autoencoder_and_a_control_net_come_as_single_files_too(binary):
     made.vae = diffusers.AutoencoderKL.from_config(made.vae.config, block_out_channels=[32] * 4, **blocks(4)).eval()
     made.vae_scale_factor = 8
     made.save_pretrained("model")
-    before = theirs(made, **SIZE)
+    before = theirs(made)
     made.vae = diffusers.AutoencoderKL.from_config(made.vae.config).eval()
-    assert_differs(theirs(made, **SIZE), before)
+    assert_differs(theirs(made), before)
     torch.save({"state_dict": single_file.autoencoder(made.vae, "") | {"loss.logvar": torch.ones(())}}, "vae.pt")
     for name in ("vae.pt", save(made.vae.state_dict(), "vae.safetensors")):
-        assert_same(ours(binary, *SMALL, "--vae", name), theirs(made, **SIZE))
+        assert_same(ours(binary, "--vae", name), theirs(made))
 
+    # diffusers reads the original names only for Stable Diffusion 1's.
+    classic = pipelines.control_net(narrow(), conditioning_embedding_out_channels=(16, 32, 96, 256))
+    assert_diffusers_reads(save(single_file.unet(classic, "control_model."), "classic.safetensors"), classic)
     network = pipelines.control_net(made)
     torch.save(single_file.unet(network, "control_model."), "control.pth")
-    assert_diffusers_reads("control.pth", network)
     controlled = diffusers.AutoPipelineForText2Image.from_pipe(made, controlnet=network)
-    expected = theirs(controlled, image=photo("edges.png", 16, 16))
+    expected = theirs(controlled, image=photo("edges.png", 64, 64))
     for name in ("control.pth", save(network.state_dict(), "control.safetensors")):
-        assert_same(
-            ours(binary, *SMALL, "--vae", "vae.pt", "--control-net", name, "--control-image", "edges.png"), expected
-        )
+        assert_same(ours(binary, "--vae", "vae.pt", "--control-net", name, "--control-image", "edges.png"), expected)
 
     made.vae = diffusers.AutoencoderTiny().eval()
     layers = ([*key.split(".", 1), tensor] for key, tensor in made.vae.decoder.layers.state_dict().items())
     torch.save({f"{int(number) + 1}.{rest}": tensor for number, rest, tensor in layers}, "taesd_decoder.pth")
     for name in ("taesd_decoder.pth", save(made.vae.state_dict(), "taesd.safetensors")):
-        assert_same(ours(binary, *SMALL, "--vae", name), theirs(made, **SIZE))
+        assert_same(ours(binary, "--vae", name), theirs(made))
 
 
 def blocks(levels):
