@@ -99,6 +99,10 @@ impl BundleWriter {
     /// components, along with what its own manifest says of them.
     pub fn update(self, mut manifest: Manifest) -> Result<()> {
         let mut replaced = ManifestFile::read(&self.destination)?;
+        // An earlier release may have given the text encoder other ports.
+        if !self.folder().join(names::graph_file(names::TEXT_ENCODER)).exists() {
+            manifest.text = replaced.manifest.text;
+        }
         for (name, info) in replaced.manifest.components {
             if !self.folder().join(names::graph_file(&name)).exists() {
                 manifest.components.insert(name, info);
