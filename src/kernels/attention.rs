@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::dispatch;
 use super::engine::Engine;
-use super::heads::{Heads, PackedTokens, PanelPosition, TokenMaps, TokenPanel};
+use super::heads::{CHUNK, Heads, PackedTokens, PanelPosition, TokenMaps, TokenPanel};
 use super::pointer::SharedMut;
 use super::pool::Pool;
 use super::scratch::Scratch;
@@ -22,6 +22,8 @@ pub struct Attention {
     pub queries: usize,
     pub keys: usize,
     pub scale: f32,
+    /// Whether a query attends to no key with a higher index than its own.
+    pub is_causal: bool,
 }
 
 /// One value for each of attention's three inputs.
@@ -142,8 +144,12 @@ impl Attention {
             }
         }
         let mut softmax = OnlineSoftmax::new(self.scale);
-        for chunk in 0..keys.chunk_count() {
+        let last_chunk = if self.is_causal { queries.position.first_token / CHUNK } else { usize::MAX };
+        for chunk in (0..keys.chunk_count()).take_while(|&chunk| chunk <= last_chunk) {
             let key_count = keys.compute_scores::<A>(chunk, queries);
+            if chunk == last_chunk {
+                queries.mask_later_tokens::<A>(chunk * CHUNK, key_count);
+            }
             softmax.update::<A>(queries, key_count, chunk);
             keys.add_weighted::<A>(chunk, queries);
         }

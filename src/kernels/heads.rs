@@ -375,6 +375,21 @@ impl TokenPanel {
         (0..self.token_count).map(|column| *scales.add(column)).fold(0.0, f32::max)
     }
 
+    /// Gives no weight to the pairs in which the chunk's token comes after the panel's. The chunk has `count` tokens from
+    /// `first` on.
+    ///
+    /// # Safety
+    /// `self` is valid for `A`, and `count` is at most a chunk.
+    #[inline(always)]
+    pub unsafe fn mask_later_tokens<A: Arithmetic>(self, first: usize, count: usize) {
+        let width = A::LAYOUT.panel;
+        for token in 0..count {
+            for column in 0..(first + token).saturating_sub(self.position.first_token).min(width) {
+                *self.scores.add(token * width + column) = f32::NEG_INFINITY;
+            }
+        }
+    }
+
     /// Multiplies the sums of a vector of columns by `factors`.
     ///
     /// # Safety

@@ -1,4 +1,4 @@
-//! What a convolution does to its result as it writes it: bias, residual, gain, statistics.
+//! What a convolution does to its result as it writes it: bias, residual, gain, ReLU, statistics.
 
 use crate::kernels::activation::Nonlinearity;
 use crate::kernels::buffer::{CACHE_LINE, map_len, padded};
@@ -6,7 +6,7 @@ use crate::kernels::norm::{MOMENT_ROWS, Moments};
 use crate::kernels::pointer::SharedMut;
 use crate::kernels::simd::Vector;
 
-/// Where a convolution's result goes: `values = (result + bias + residual) * gain`.
+/// Where a convolution's result goes: `values = (result + bias + residual) * gain`, perhaps rectified.
 pub struct Output<'a> {
     pub values: &'a mut [f32],
     /// Room for the statistics that a later norm needs, or empty.
@@ -15,6 +15,14 @@ pub struct Output<'a> {
     pub bias: &'a [f32],
     pub residual: Option<&'a [f32]>,
     pub gain: f32,
+    pub relu: bool,
+}
+
+impl<'a> Output<'a> {
+    /// The result and its bias, with nothing else.
+    pub fn plain(values: &'a mut [f32], bias: &'a [f32]) -> Self {
+        Self { values, moments: &mut [], bias, residual: None, gain: 1.0, relu: false }
+    }
 }
 
 /// An [`Output`] whose lengths are checked, and which tasks share.
@@ -26,18 +34,21 @@ pub(super) struct Epilogue<'a> {
     bias: &'a [f32],
     residual: Option<&'a [f32]>,
     gain: f32,
+    /// The least value that is written.
+    floor: f32,
 }
 
 impl<'a> Epilogue<'a> {
     pub fn new(output: Output<'a>, size: [usize; 2], channels: usize, blocks: usize) -> Self {
-        let Output { values, moments, bias, residual, gain } = output;
+        let Output { values, moments, bias, residual, gain, relu } = output;
         let stride = padded(channels);
         assert_eq!(values.len(), map_len(size, channels));
         assert!(bias.len() >= stride);
         assert!(residual.is_none_or(|residual| residual.len() == values.len()));
         assert!(moments.is_empty() || moments.len() == blocks * MOMENT_ROWS * stride);
         let moments = (!moments.is_empty()).then(|| SharedMut::new(moments));
-        Self { values: SharedMut::new(values), moments, stride, bias, residual, gain }
+        let floor = if relu { 0.0 } else { f32::NEG_INFINITY };
+        Self { values: SharedMut::new(values), moments, stride, bias, residual, gain, floor }
     }
 
     /// The padded channel count.
@@ -107,7 +118,7 @@ impl<V: Vector> Writer<'_, V> {
         if let Some(residual) = self.epilogue.residual {
             value = value + V::load(residual.as_ptr().add(at));
         }
-        value = value * V::splat(self.epilogue.gain);
+        value = V::splat(self.epilogue.floor).max(value * V::splat(self.epilogue.gain));
         value.store(self.epilogue.values.at(at));
         self.moments.add(value);
     }

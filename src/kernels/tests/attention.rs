@@ -34,12 +34,13 @@ proptest! {
     fn attention_matches_its_reference_at_any_thread_count(
         heads in 1usize..4,
         head_size in 1usize..50,
-        queries in 1usize..70,
+        queries in prop_oneof![3 => 1usize..70, 1 => 120usize..150],
         keys in prop_oneof![1usize..70, 250usize..600],
         sharpness in select(&[1.0f32, 12.0][..]),
+        is_causal: bool,
         seed: u16,
     ) {
-        let attention = Attention { heads, head_size, queries, keys, scale: sharpness / (head_size as f32).sqrt() };
+        let attention = Attention { heads, head_size, queries, keys, scale: sharpness / (head_size as f32).sqrt(), is_causal };
         let inputs = random_inputs(&attention, seed.into());
         let expected = reference::attention(&attention, &inputs.query, &inputs.key, &inputs.value);
         for engine in engines(CACHE_BYTES) {
@@ -52,7 +53,7 @@ proptest! {
 
 #[test]
 fn only_a_head_with_uneven_channels_gets_f32_and_it_is_right() {
-    let attention = Attention { heads: 3, head_size: 12, queries: 70, keys: 150, scale: 0.3 };
+    let attention = Attention { heads: 3, head_size: 12, queries: 70, keys: 150, scale: 0.3, is_causal: false };
     let mut inputs = random_inputs(&attention, 0);
     let expected = reference::attention(&attention, &inputs.query, &inputs.key, &inputs.value);
     // Channel 17 is in head 1, and the two factors cancel in its scores.

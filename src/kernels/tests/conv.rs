@@ -64,7 +64,7 @@ fn run_plain(conv: &Conv, precision: Precision, values: &[f32], weights: &[f32])
     let weights = packed(&conv.filters, engine, weights);
     let bias = vec![0.0; padded(conv.filters.outputs)];
     let mut out = poisoned(conv.size[0] * conv.size[1] * bias.len());
-    let output = Output { values: &mut out, moments: &mut [], bias: &bias, residual: None, gain: 1.0 };
+    let output = Output::plain(&mut out, &bias);
     with_plain_input(values, conv.filters.inputs[0], conv.size, |input| {
         conv.run(
             engine,
@@ -123,6 +123,7 @@ proptest! {
         mut padding in [0usize..2, 0usize..2],
         outputs in 1usize..70,
         with_residual: bool,
+        relu: bool,
         threads in 2usize..6,
         cache_bytes in select(&[1usize << 14, 1 << 20][..]),
     ) {
@@ -137,6 +138,7 @@ proptest! {
         let bias = random((outputs, 1, 1), seed + 3);
         let residual = random((outputs, conv.size[0], conv.size[1]), seed + 4) * if with_residual { 1.0 } else { 0.0 };
         let expected = (reference::conv(&conv, &map, weights.view()) + &bias + &residual) * 0.5;
+        let expected = expected.mapv(|value| if relu { value.max(0.0) } else { value });
         let expected_normalised = reference::group_norm(&expected, 1, EPSILON.into());
         let bias = stored(&bias);
         let residual = stored(&residual);
@@ -150,7 +152,7 @@ proptest! {
                 let mut values = poisoned(residual.len());
                 let mut moments = poisoned(conv.moments_len(engine));
                 let residual = with_residual.then_some(&residual[..]);
-                let output = Output { values: &mut values, moments: &mut moments, bias: &bias, residual, gain: 0.5 };
+                let output = Output { values: &mut values, moments: &mut moments, bias: &bias, residual, gain: 0.5, relu };
                 conv.run(engine, pool, input, PackedFilters::plain(&weights), output, &mut poisoned(conv.scratch_len(engine, threads)));
                 (values, moments)
             });
@@ -243,7 +245,7 @@ impl AdaptedCase {
         let channels = if conv.filters.gated { bias.len() / 2 } else { bias.len() };
         let [alone, shared] = [1, threads].map(|threads| {
             let mut values = poisoned(conv.size[0] * conv.size[1] * channels);
-            let output = Output { values: &mut values, moments: &mut [], bias: &bias, residual: None, gain: 1.0 };
+            let output = Output::plain(&mut values, &bias);
             let mut scratch = poisoned(conv.scratch_len_with(Some(&branch), engine, threads));
             input_case.with_input(engine, &mut pool(threads), |pool, input| {
                 conv.run(engine, pool, input, weights, output, &mut scratch);

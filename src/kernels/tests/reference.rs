@@ -75,7 +75,10 @@ pub fn attention(attention: &Attention, query: &FeatureMap, key: &FeatureMap, va
         let head = s![head * attention.head_size..(head + 1) * attention.head_size, 0, ..];
         let head_of = |map: &FeatureMap| -> Array2<f64> { map.slice(head).to_owned() };
         let mut weights = head_of(query).t().dot(&head_of(key)) * f64::from(attention.scale);
-        for mut row in weights.rows_mut() {
+        for (query, mut row) in weights.rows_mut().into_iter().enumerate() {
+            if attention.is_causal {
+                row.iter_mut().skip(query + 1).for_each(|score| *score = f64::NEG_INFINITY);
+            }
             let maximum = row.fold(f64::MIN, |maximum, &score| maximum.max(score));
             row.mapv_inplace(|score| (score - maximum).exp());
             row /= row.sum();

@@ -1,9 +1,9 @@
 //! Turns an ONNX graph into a program, whoever exported it.
 //!
 //! `select` chooses the fused operators, and `schedule` groups them into segments. That program can be differentiated.
-//! One for inference then goes through `sensitivity`, `gate` and `single_head`.
+//! One for inference then goes through `sensitivity`, `single_head` and `activations`.
 
-mod gate;
+mod activations;
 mod passes;
 mod schedule;
 mod select;

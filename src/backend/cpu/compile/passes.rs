@@ -4,14 +4,14 @@ use anyhow::{Context, Result};
 
 use super::schedule::{Compiled, schedule};
 use super::select::select;
-use super::{gate, sensitivity, single_head};
+use super::{activations, sensitivity, single_head};
 use crate::backend::cpu::graph::Graph;
 use crate::backend::cpu::guard;
 use crate::backend::cpu::operator::matcher::Matcher;
 use crate::bundle::{Component, Signature};
 
 /// A part of the key of a stored program. Raise it when the same graph compiles to another program.
-pub const COMPILER_REVISION: u8 = 6;
+pub const COMPILER_REVISION: u8 = 7;
 
 /// The program for one image of this signature. It reads no weights, and every layer of the graph is still there.
 pub fn compile(component: &Component, signature: &Signature) -> Result<Compiled> {
@@ -34,8 +34,8 @@ pub fn compile_for_inference(component: &Component, signature: &Signature) -> Re
     let weights = component.weights()?;
     guard::own_code(|| {
         sensitivity::mark(&mut compiled.program, &weights);
-        gate::fuse(&mut compiled.program);
         single_head::fuse(&mut compiled.program);
+        activations::fuse(&mut compiled.program);
         Ok(())
     })?;
     compiled.embed_stock_weights(&weights);

@@ -125,7 +125,7 @@ fn projection(layer: &ConvOp) -> Projection {
 fn square_layer(program: &Program, index: usize, width: usize) -> Option<&ConvOp> {
     let Op::Conv(op) = &program.steps[index].op else { return None };
     let Conv { filters, stride, padding, size } = &op.conv;
-    let is_square = filters.inputs == [width] && filters.outputs == width && !filters.gated;
+    let is_square = filters.inputs == [width] && filters.outputs == width;
     let is_linear = filters.kernel == [1, 1] && *stride == [1, 1] && *padding == [0, 0] && *size == op.prologue.size;
     (is_square && is_linear && op.weights.projection.is_none()).then_some(op)
 }

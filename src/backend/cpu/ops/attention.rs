@@ -1,9 +1,9 @@
-//! `MatMul(Softmax(scale · MatMul(Q, Kᵀ)), V)`, without a matrix of scores.
+//! `MatMul(Softmax(scale · MatMul(Q, Kᵀ)), V)`, perhaps with a causal mask, and without a matrix of scores.
 
 use serde::{Deserialize, Serialize};
 use tract_onnx::pb::NodeProto;
 
-use crate::backend::cpu::graph::{Graph, int, is};
+use crate::backend::cpu::graph::{Graph, either_way, int, is};
 use crate::backend::cpu::operand::{Factor, MapId, Operand, Order};
 use crate::backend::cpu::operator::backward::{Backward, BackwardSizing};
 use crate::backend::cpu::operator::forward::Forward;
@@ -28,6 +28,8 @@ impl Pattern for AttentionOp {
         let [probabilities, value] = &node.input[..] else { return None };
         let softmax = graph.made_by(graph.before_reshapes(probabilities), "Softmax")?;
         let mut scores = graph.before_reshapes(&softmax.input[0]);
+        let unmasked = before_causal_mask(graph, scores);
+        scores = unmasked.map_or(scores, |unmasked| graph.before_reshapes(unmasked));
         let mut scale = 1.0;
         while let Some(scaling) = graph.producer(scores).and_then(|node| graph.scaling(node)) {
             scores = graph.before_reshapes(scaling.input);
@@ -47,7 +49,8 @@ impl Pattern for AttentionOp {
             && matrices_shape(graph, &node.output[0])? == [heads, queries, head_size]
             && softmax_shape.last() == Some(&keys)
             && (axis == -1 || axis + 1 == softmax_shape.len() as i64)
-            && scale > 0.0;
+            && scale > 0.0
+            && unmasked.is_none_or(|unmasked| matrices_shape(graph, unmasked) == Some([heads, queries, keys]));
         if !fits {
             return None;
         }
@@ -60,12 +63,26 @@ impl Pattern for AttentionOp {
             key: matcher.input(key, Order::new([head, within_head, Factor::pixels(keys)])),
             value: matcher.input(value, by_token(keys)),
         };
+        let attention = Attention { heads, head_size, queries, keys, scale, is_causal: unmasked.is_some() };
         Some(Match {
             name: softmax.name.clone(),
-            op: Self { attention: Attention { heads, head_size, queries, keys, scale }, inputs },
+            op: Self { attention, inputs },
             output: Operand::new(&node.output[0], by_token(queries)),
         })
     }
+}
+
+/// What `scores` are before a constant is added that hides each token's later ones.
+fn before_causal_mask<'a>(graph: &Graph<'a>, scores: &str) -> Option<&'a str> {
+    // Exporters write anything from this to minus infinity.
+    const HIDING: f32 = -1e4;
+    let [_, queries, keys] = matrices_shape(graph, scores)?;
+    let is_causal = |mask: &str| {
+        let is_right = |(at, &term): (usize, &f32)| if at % keys > at / keys { term <= HIDING } else { term == 0.0 };
+        matrices_shape(graph, mask) == Some([1, queries, keys])
+            && graph.elements::<f32>(mask).is_some_and(|terms| terms.iter().enumerate().all(is_right))
+    };
+    either_way(graph.made_by(scores, "Add")?).find(|&(_, mask)| is_causal(mask)).map(|(unmasked, _)| unmasked)
 }
 
 /// The number of matrices in a value, their rows and their columns.
@@ -99,6 +116,10 @@ impl Operator for AttentionOp {
     fn forward(&self, step: &mut Forward) {
         let inputs = self.inputs.map(|map| step.memory.values(map));
         self.attention.run(step.engine, step.pool, inputs, step.values, step.scratch);
+    }
+
+    fn missing_gradient(&self) -> Option<&'static str> {
+        self.attention.is_causal.then_some("causal attention")
     }
 
     fn saved_for_backward(&self, output: MapId) -> Vec<MapId> {

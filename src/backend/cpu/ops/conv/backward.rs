@@ -112,6 +112,6 @@ fn run_adjoint(conv: &Conv, adjoint: &Conv, packed: &[f32], gradient: &[f32], wo
     let sources = [InputMap { values: dilated, channels: conv.filters.outputs, moments: &[] }];
     let input = Input { sources: &sources, size: conv.dilated_size(), upsample: false, scale, shift, silu: false };
     let values = &mut input_gradient[..adjoint.size[0] * adjoint.size[1] * bias.len()];
-    let output = Output { values, moments: &mut [], bias, residual: None, gain: 1.0 };
+    let output = Output::plain(values, bias);
     adjoint.run(workspace.engine, pool, &input, PackedFilters::plain(packed), output, &mut workspace.scratch);
 }

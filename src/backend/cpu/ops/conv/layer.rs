@@ -7,7 +7,7 @@ use crate::backend::cpu::operator::prologue::Prologue;
 use crate::backend::cpu::weight::{ByChannel, Form, Weight};
 use crate::kernels::{Conv, Filters};
 
-/// `(conv(prologue) + biases + residual) * gain`.
+/// `(conv(prologue) + biases + residual) * gain`, perhaps rectified.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ConvOp {
     pub prologue: Prologue,
@@ -16,6 +16,7 @@ pub struct ConvOp {
     pub biases: Vec<ByChannel>,
     pub residual: Option<MapId>,
     pub gain: f32,
+    pub relu: bool,
     /// Whether its rounding errors would count for so much that `half` runs it in `f32`.
     pub is_sensitive: bool,
 }

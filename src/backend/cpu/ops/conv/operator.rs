@@ -80,6 +80,7 @@ impl Operator for ConvOp {
             bias,
             residual: self.residual.map(|map| memory.values(map)),
             gain: self.gain,
+            relu: self.relu,
         };
         let weights = PackedFilters { words: step.bulk_weight, branch: memory.overlay.branch(&self.weights) };
         self.conv.run(step.engine, step.pool, &input, weights, output, step.scratch);

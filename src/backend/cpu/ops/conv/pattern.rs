@@ -36,6 +36,7 @@ impl Pattern for ConvOp {
             conv: layer.conv,
             residual: None,
             gain: 1.0,
+            relu: false,
             is_sensitive: false,
         };
         let output = match_epilogue(matcher, &mut op, Operand::new(&node.output[0], layer.output_order));
