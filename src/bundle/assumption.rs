@@ -15,6 +15,8 @@ pub enum Assumption {
     Prediction,
     /// A pipeline has lost its scheduler. No guess would be safe, so it runs only with options that replace that.
     MissingScheduler,
+    /// A single file has no autoencoder, or one that holds NaN. It runs only with another.
+    MissingAutoencoder,
     /// That a graph whose timestep is an integer bears rounding.
     WholeTimesteps,
     /// The catalogue's settings for the model with this hub id, because the name is like it.
@@ -49,12 +51,15 @@ impl Assumption {
                 Field::Prediction,
                 " states what it predicts"
             ),
+            Self::MissingAutoencoder => {
+                message!("the file has no autoencoder, or one that holds NaN; name another with ", Field::Vae)
+            }
             Self::WholeTimesteps => message!(
                 "this graph takes whole timesteps, so fractional ones are rounded; export it with a float timestep for the best images"
             ),
             Self::KnownModel(id) => message!(
                 "from its name, the model is assumed to take the settings of {id}; ",
-                Message::list(&[Field::Steps, Field::Sampler, Field::CfgScale]),
+                Message::list(&[Field::Steps, Field::Sampler, Field::CfgScale, Field::Width, Field::Height]),
                 " change them"
             ),
             Self::KnownShape(id) => message!(

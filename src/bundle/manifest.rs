@@ -212,6 +212,19 @@ impl Manifest {
         self.assumptions().for_each(|note| progress.note(note));
     }
 
+    pub(crate) fn lacks_autoencoder(&self) -> bool {
+        self.assumed.contains(&Assumption::MissingAutoencoder)
+    }
+
+    /// Fails if it needs an autoencoder from elsewhere.
+    pub(crate) fn check_whole(&self) -> Result<()> {
+        ensure!(
+            !self.lacks_autoencoder(),
+            message!("cannot use ", self.name.clone(), ": ", Assumption::MissingAutoencoder.note())
+        );
+        Ok(())
+    }
+
     /// Pixels along the side of one pixel of a sample.
     pub(crate) fn factor(&self) -> usize {
         self.latent.as_ref().map_or(1, |latent| latent.factor)

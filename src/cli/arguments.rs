@@ -31,7 +31,7 @@ pub struct ModelArguments {
     #[arg(long, value_name = "FILE")]
     pub embedding: Vec<PathBuf>,
     /// Another autoencoder, such as the fast madebyollin/taesd: a file, a folder or a Hugging Face id
-    #[arg(long, value_name = "MODEL")]
+    #[arg(long, value_name = "MODEL", alias = "taesd")]
     pub vae: Option<PathBuf>,
     /// A ControlNet, which reads --control-image: a file, a folder or a Hugging Face id
     #[arg(long, value_name = "MODEL")]

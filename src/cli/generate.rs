@@ -1,6 +1,7 @@
 //! `fewstep generate`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use fewstep::picture::Photo;
 use fewstep::{KnownModel, Model, NotFinite, Progress, Request, ResolvedRequest};
 use serde_json::json;
 
@@ -27,6 +28,7 @@ pub fn run(arguments: GenerateArguments, progress: &Progress, out: Results) -> R
     }
     let has_control_image = arguments.conditioning.control_image.is_some();
     flags::require!(has_control_image || arguments.model.control_net.is_none(), "--control-net needs --control-image");
+    refuse_missing_files(&arguments)?;
 
     let model = Model::load(&arguments.model.model, arguments.load_options(progress))?;
     let shape = input_pictures::read(&arguments, &model, &mut request, progress)?;
@@ -45,14 +47,29 @@ pub fn run(arguments: GenerateArguments, progress: &Progress, out: Results) -> R
     generator.make(&Job { request: &request, first_image: 0, line: None }, &resolved, animation)
 }
 
+/// A mistyped name must not cost a model's download. Opening a file that is not there gives the usual message.
+fn refuse_missing_files(arguments: &GenerateArguments) -> Result<()> {
+    let pictures = [&arguments.init_image, &arguments.mask, &arguments.conditioning.control_image];
+    for path in pictures.into_iter().flatten().filter(|path| !path.exists()) {
+        Photo::open(path)?;
+    }
+    for adapter in arguments.model.lora.iter().filter(|adapter| !adapter.path.exists()) {
+        adapter.key().with_context(|| format!("cannot apply --lora {}", adapter.path.display()))?;
+    }
+    Ok(())
+}
+
 /// The images are numbered through the whole run, and image `n` has the seed `n` after the first. A bad line keeps its
 /// numbers, so that correcting it changes no other line's images.
 fn run_each_prompt(generator: &mut Generator, mut request: Request, prompts: Prompts) -> Result<()> {
-    // Trying the options on an empty prompt refuses wrong ones at once, so that a later refusal is a line's own fault.
-    // It also starts the networks while a pipe is still silent.
-    request.prompt = Some(String::new());
+    // Trying the options at once refuses wrong ones, so that a later refusal is a line's own fault. It also starts the
+    // networks while a pipe is still silent. The prompt calls each embedding, so that none is said to be unused.
+    let embeddings = generator.arguments.model.embedding.iter().filter_map(|path| path.file_stem()?.to_str());
+    request.prompt = Some(embeddings.map(|name| format!("{name} ")).collect());
+    let is_plain = std::mem::replace(&mut request.plain_prompt, true);
     let resolved = generator.session.resolve(&request)?;
     generator.sheet(&request, &resolved)?;
+    request.plain_prompt = is_plain;
 
     let first_seed = request.seed;
     let mut total = 0;

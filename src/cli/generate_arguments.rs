@@ -45,7 +45,7 @@ pub struct GenerateArguments {
     #[arg(long, value_name = "N")]
     pub steps: Option<usize>,
     /// The way from noise to image
-    #[arg(long, value_name = "NAME", default_value_t, value_parser = one_of::<Sampler>())]
+    #[arg(long, value_name = "NAME", alias = "sampling-method", default_value_t, value_parser = one_of::<Sampler>())]
     pub sampler: Sampler,
     /// How the steps are spread over the noise levels [default: the sampler's own]
     #[arg(long, value_name = "NAME", value_parser = one_of::<Spacing>())]
@@ -72,7 +72,7 @@ pub struct GenerateArguments {
     #[arg(long, value_name = "F", allow_negative_numbers = true)]
     pub cfg_scale: Option<f64>,
     /// A picture to start from; a latent model keeps its aspect ratio, and any other crops it to its own size
-    #[arg(short, long, value_name = "IMAGE")]
+    #[arg(short, long, value_name = "IMAGE", alias = "init-img")]
     pub init_image: Option<PathBuf>,
     /// How much of that picture to change, up to 1 [default: 0.75, or 1 with a mask]
     #[arg(long, value_name = "F", requires = "init_image", allow_negative_numbers = true)]

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use fewstep::{Backend, Model, Precision, Request, ResolvedRequest};
+use fewstep::{Adapter, Backend, Model, Precision, Request, ResolvedRequest};
 
 const NEGATIVE: &str = "Negative prompt:";
 
@@ -23,7 +23,9 @@ impl Parameters {
         backend: Backend,
         precision: Precision,
     ) -> Result<Self> {
-        let mut prompts = request.prompt.as_deref().map_or(String::new(), |prompt| format!("{}\n", escaped(prompt)));
+        let tags: String = request.adapters.iter().map(tag).collect();
+        let line = |prompt: &String| format!("{}\n", escaped(&format!("{prompt}{tags}")));
+        let mut prompts = request.prompt.as_ref().map_or(String::new(), line);
         if let Some(negative) = request.negative_prompt.as_deref().filter(|negative| !negative.is_empty()) {
             prompts += &format!("{NEGATIVE} {}\n", escaped(negative));
         }
@@ -57,6 +59,11 @@ impl Parameters {
     pub fn text(&self, seed: u64, count: usize) -> String {
         format!("{}Steps: {}, Seed: {seed}, Batch size: {count}, {}", self.prompts, self.steps, self.pairs.join(", "))
     }
+}
+
+/// Galleries look for adapters in the prompt.
+fn tag(adapter: &Adapter) -> String {
+    format!(" <lora:{}:{}>", adapter.path.file_stem().unwrap_or_default().display(), adapter.strength)
 }
 
 /// The layout has no quoting for prompts. A space before the colon hides a label from readers, and changes no token.

@@ -98,7 +98,7 @@ impl KnownModel {
 /// What tells which model a checkpoint is.
 struct Clues {
     hub_id: Option<String>,
-    /// All that it is called, as [`letters`].
+    /// All that it is called.
     names: Vec<String>,
     unet: Map<String, Value>,
     scheduler: Map<String, Value>,
@@ -121,12 +121,7 @@ impl Clues {
             Some(file) => format!("{repository}/{file}"),
             None => repository.into(),
         });
-        Ok(Self {
-            hub_id,
-            names: names.iter().map(|name| letters(name)).collect(),
-            unet,
-            scheduler: read(checkpoint.find("scheduler/scheduler_config.json")?)?,
-        })
+        Ok(Self { hub_id, names, unet, scheduler: read(checkpoint.find("scheduler/scheduler_config.json")?)? })
     }
 
     fn is_original(&self, model: &KnownModel) -> bool {
@@ -143,8 +138,14 @@ impl Clues {
     fn has_name_of(&self, model: &KnownModel) -> bool {
         let last_part = model.id.rsplit('/').next().unwrap_or_default();
         let known = letters(last_part.trim_end_matches(".safetensors"));
-        self.names.iter().any(|name| name.contains(&known))
+        self.names.iter().any(|name| starts_a_word(name, &known))
     }
+}
+
+/// Whether `known`, which is [`letters`], stands in the name from the start of one of its words on.
+fn starts_a_word(name: &str, known: &str) -> bool {
+    let after_gaps = name.match_indices(|letter: char| !letter.is_alphanumeric()).map(|(at, _)| at);
+    after_gaps.chain([0]).any(|start| letters(&name[start..]).starts_with(known))
 }
 
 fn own_name(location: &Location) -> Result<String> {
@@ -169,6 +170,12 @@ fn letters(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_known_name_counts_only_from_the_start_of_a_word() {
+        assert!(starts_a_word("Tiny_SD.v2", "tinysd") && starts_a_word("segmind--tiny-sd", "tinysd"));
+        assert!(!starts_a_word("destiny_sd15", "tinysd"));
+    }
 
     #[test]
     fn each_short_name_is_a_hub_id_that_the_manual_lists() {

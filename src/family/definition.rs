@@ -145,6 +145,9 @@ pub trait Family: Sync {
     /// Changes what its pipelines change in any scheduler that they are given.
     fn adjust_schedule(&self, _schedule: &mut ScheduleConfig) {}
 
+    /// Sets all else that was concluded from a probed prediction, which an option may since have changed.
+    fn follow_prediction(&self, _manifest: &mut Manifest) {}
+
     /// What its latents are multiplied by, for a KL autoencoder whose file does not say.
     fn latent_scale(&self) -> f32 {
         1.0

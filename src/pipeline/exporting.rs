@@ -48,6 +48,7 @@ pub fn export(model: impl AsRef<Path>, output: impl AsRef<Path>, options: &Expor
     files::require_free(output.as_ref())?;
     let writer = BundleWriter::new(output.as_ref(), Storage::Copy)?;
     let mut manifest = write_components(&source, &writer, &options.progress)?;
+    manifest.check_whole()?;
     options.schedule.apply(&mut manifest)?;
     manifest.note_assumptions(&options.progress);
     let failure = format!("cannot export {}", manifest.name);

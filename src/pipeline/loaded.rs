@@ -41,8 +41,9 @@ pub fn requested_schedule(config: ScheduleConfig) -> Result<Schedule> {
 
 /// What the options change in a model's files.
 pub fn changes(options: &LoadOptions) -> Vec<Change> {
-    let control_net = options.control_net.clone().map(Change::ControlNet);
-    control_net.into_iter().chain(options.vae.clone().map(Change::Autoencoder)).collect()
+    // A ControlNet must fit the autoencoder, so that comes first.
+    let autoencoder = options.vae.clone().map(Change::Autoencoder);
+    autoencoder.into_iter().chain(options.control_net.clone().map(Change::ControlNet)).collect()
 }
 
 impl LoadedModel {
@@ -53,10 +54,11 @@ impl LoadedModel {
         }
         let files = ModelFiles::open(base, changes(options), &options.progress)?;
         let mut settings = files.bundle().manifest().clone();
+        settings.check_whole()?;
+        options.schedule.apply(&mut settings)?;
         let size =
             Size::of_sample(&settings, settings.sample_shape).resized(&settings, options.width, options.height)?;
         let family = family::of(&settings)?;
-        options.schedule.apply(&mut settings)?;
         let schedule = requested_schedule(settings.schedule.clone())?;
         settings.note_assumptions(&options.progress);
         Ok(Self {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::model_source::ModelSource;
 use crate::bundle::names::head_output;
-use crate::bundle::{Bundle, BundleCache, BundleWriter, Manifest, Storage};
+use crate::bundle::{Assumption, Bundle, BundleCache, BundleWriter, Manifest, Storage};
 use crate::checkpoint::adapter::AdapterSet;
 use crate::checkpoint::{Checkpoint, Location};
 use crate::error::{Field, message};
@@ -151,15 +151,20 @@ fn locate_autoencoder(checkpoint: &Checkpoint) -> Result<()> {
 fn with_autoencoder(base: &Bundle, name: &Path, cache: &mut BundleCache) -> Result<Bundle> {
     let progress = cache.progress();
     let mut manifest = base.manifest().clone();
-    let own = manifest.latent.as_ref().context("this model works on pixels, so it has no autoencoder")?;
-    // The tiny autoencoder's latents need no scaling, so its scale says nothing of a large one's.
-    let usual_scale = if own.has_variance { own.scale } else { family::of(&manifest)?.latent_scale() };
+    let has_own = manifest.latent.is_some();
+    ensure!(has_own || manifest.lacks_autoencoder(), "this model works on pixels, so it has no autoencoder");
+    manifest.assumed.retain(|assumption| *assumption != Assumption::MissingAutoencoder);
+    let usual_scale = match &manifest.latent {
+        // The tiny autoencoder's latents need no scaling, so its scale says nothing of a large one's.
+        Some(own) if own.has_variance => own.scale,
+        _ => family::of(&manifest)?.latent_scale(),
+    };
     let checkpoint = Location::parse(name)?.fetch(progress, &locate_autoencoder)?;
     let autoencoder = AutoencoderFiles::alone(&checkpoint, usual_scale)?;
     let channels = autoencoder.latent_channels();
     let factor = autoencoder.factor();
     ensure!(
-        channels == manifest.sample_shape[0] && factor == manifest.factor(),
+        channels == manifest.sample_shape[0] && (factor == manifest.factor() || !has_own),
         "its latents have {channels} channels at 1/{factor} of the size, which the model's do not"
     );
     derive(base, &checkpoint.identity()?, cache, |writer| {

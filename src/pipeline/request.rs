@@ -160,7 +160,7 @@ impl Request {
             require!(
                 mask.iter().any(|&is_repainted| is_repainted),
                 Field::Mask,
-                " is all black, so nothing would change; make the part to repaint white"
+                " has no light part, so nothing would change; make the part to repaint white"
             );
         }
         Ok(())

@@ -35,6 +35,10 @@ impl ScheduleOptions {
             family::of(manifest)?.adjust_schedule(&mut manifest.schedule);
         }
         self.change(&mut manifest.schedule)?;
+        let is_probed = |assumption: &Assumption| matches!(assumption, Assumption::ProbedPrediction(_));
+        if manifest.assumed.iter().any(is_probed) {
+            family::of(manifest)?.follow_prediction(manifest);
+        }
         manifest.assumed.retain(|assumption| !self.settles(assumption));
         let name = &manifest.name;
         ensure!(

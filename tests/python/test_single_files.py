@@ -119,6 +119,33 @@ def test_version_2_s_prediction_is_probed(binary, prediction):
     assert "from one evaluation" in notes(binary, *options)
     assert "from one evaluation" not in notes(binary, *options, "--prediction", "v")
     assert manifest(binary, "model.safetensors")["sample_shape"][1] == (64 if prediction == "epsilon" else 96)
+    run(binary, "export", "model.safetensors", "--prediction", "epsilon", "-o", "stated")
+    assert manifest(binary, "stated")["sample_shape"][1] == 64
+
+
+def test_another_autoencoder_takes_the_place_of_a_missing_or_broken_one(binary, refused):
+    made = narrow()
+    whole = single_file.checkpoint(made)
+    save(single_file.autoencoder(made.vae, ""), "vae.safetensors")
+    save({key: tensor for key, tensor in whole.items() if "first_stage" not in key}, "none.safetensors")
+    save(whole | {"first_stage_model.post_quant_conv.bias": torch.full((4,), torch.nan)}, "nan.safetensors")
+    for model in ("none.safetensors", "nan.safetensors"):
+        assert_same(ours(binary, *SMALL, "--vae", "vae.safetensors", model=model), theirs(made, **SIZE))
+        refused(["generate", "-m", model, "-p", ""], [model, "--vae"])
+
+
+def test_control_nets_that_only_look_ordinary_are_refused(refused):
+    made = narrow()
+    save(single_file.checkpoint(made))
+    photo("edges.png")
+    tensors = single_file.unet(pipelines.control_net(made), "control_model.")
+    for name, extra, word in [
+        ("a.safetensors", {"difference": torch.ones(1)}, "difference"),
+        ("b.safetensors", {"control_model.control_add_embedding.linear_1.bias": torch.ones(1)}, "union"),
+        ("control_v11e_sd15_Shuffle.safetensors", {}, "shuffle ControlNet"),
+    ]:
+        options = ["--control-net", save(tensors | extra, name), "--control-image", "edges.png"]
+        refused(["generate", "-m", "model.safetensors", "-p", "", *options], [name, word])
 
 
 def test_an_autoencoder_and_a_control_net_come_as_single_files_too(binary):
@@ -207,6 +234,8 @@ def test_sdxs_is_known_by_its_shape_and_is_the_model_for_a_prompt(binary, refuse
     photo("start.png")
     nothing_cached = os.environ | offline | {"HF_HUB_CACHE": str(tmp_path / "none")}
     refused(["generate", "-p", "a", "-i", "start.png"], ["timestep 999", "sd-turbo"], code=2, env=nothing_cached)
+    for option in ("--lora", "--init-img"):
+        refused(["generate", "-m", "sd-turbo", "-p", "a", option, "./typo"], ["typo"], env=nothing_cached)
     for name, value in offline.items():
         monkeypatch.setenv(name, value)
     image = generate(binary, "-p", PROMPT, *SMALL)

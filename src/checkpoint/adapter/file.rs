@@ -18,6 +18,8 @@ use crate::tensor::all_finite;
 
 /// The name of PEFT's tensors, less the extension.
 const PEFT_STEM: &str = "adapter_model";
+/// What the keys of the textual inversions that come within an adapter start with.
+const EMBEDDING_PREFIX: &str = "bundle_emb.";
 pub const PEFT_CONFIG: &str = "adapter_config.json";
 
 /// The tensors, and PEFT's settings if they lie beside them.
@@ -66,9 +68,14 @@ impl AdapterFile {
         fields.contains_key("lora_alpha").then(|| AdapterConfig::parse(fields)).transpose()
     }
 
+    /// The name of a textual inversion that comes with it.
+    pub fn embedding_name(&self) -> Option<&str> {
+        self.file.keys().find_map(|key| key.strip_prefix(EMBEDDING_PREFIX)?.split('.').next())
+    }
+
     /// All its tensors, which are checked, by their layer.
     pub fn layers(&self) -> Result<BTreeMap<LayerKey, Layer>> {
-        let tensors = self.file.tensors(|key| Some(key.into()))?;
+        let tensors = self.file.tensors(|key| (!key.starts_with(EMBEDDING_PREFIX)).then(|| key.into()))?;
         ensure!(
             self.file.metadata(HASH_FIELD).is_none_or(|stored| stored == tensors.hash()),
             "it is damaged: its tensors do not have the hash in its metadata; copy it again"

@@ -48,6 +48,13 @@ impl AdapterSet {
 
     fn find_or_match(&self, adapter: &Adapter, bundle: &Bundle, progress: &Progress) -> Result<Arc<MatchedAdapter>> {
         let file = adapter.open(progress)?;
+        if let Some(name) = file.embedding_name() {
+            progress.note(message!(
+                file.path.display(),
+                " also holds the textual inversion `{name}`, which is not used; give its own file to ",
+                Field::Embeddings
+            ));
+        }
         let key = file.key()?;
         match self.matched.iter().find(|matched| matched.path == file.path && matched.key == key) {
             Some(matched) => Ok(Arc::clone(matched)),

@@ -85,6 +85,7 @@ impl ControlNetFiles {
     pub fn check_fits(&self, base: &Bundle) -> Result<UNetConfig> {
         let manifest = base.manifest();
         let config_path = base.folder().join(CONFIG);
+        manifest.check_whole()?;
         ensure!(manifest.text.is_some() && manifest.latent.is_some(), "only Stable Diffusion takes a ControlNet");
         ensure!(config_path.exists(), "the model came as ONNX graphs, which cannot take one; use its checkpoint");
         ensure!(manifest.denoiser_input(CONTROL).is_none(), "the model has a ControlNet already");

@@ -93,14 +93,14 @@ impl UNetPipeline {
         pipeline.checked()
     }
 
-    pub fn from_single_file(unet: Network, autoencoder: Network, scheduler: Scheduler) -> Result<Self> {
+    pub fn from_single_file(unet: Network, autoencoder: Option<Network>, scheduler: Scheduler) -> Result<Self> {
         let pipeline = Self {
             unet_json: serde_json::to_vec_pretty(&unet.config)?,
             unet: UNetConfig::from_fields(unet.config)?,
             unet_weights: WeightsPlace::SingleFile(unet.tensors),
             scheduler: Some(scheduler),
             needs_scheduler: true,
-            autoencoder: Some(AutoencoderFiles::from_single_file(autoencoder)?),
+            autoencoder: autoencoder.map(AutoencoderFiles::from_single_file).transpose()?,
         };
         pipeline.checked()
     }

@@ -126,6 +126,10 @@ impl Family for StableDiffusion {
         schedule.clip_sample = false;
     }
 
+    fn follow_prediction(&self, manifest: &mut Manifest) {
+        single_file::set_side_of_version_2(manifest);
+    }
+
     fn latent_scale(&self) -> f32 {
         self.0.latent_scale()
     }

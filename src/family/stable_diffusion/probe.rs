@@ -1,6 +1,6 @@
 //! Finds out what a network predicts by asking it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::backend::{Device, DeviceOptions};
 use crate::bundle::names::{DENOISER, PREDICTION, SAMPLE, TIMESTEP};
@@ -32,5 +32,6 @@ pub fn prediction(bundle: &Bundle, progress: &Progress) -> Result<Prediction> {
     network.run(&inputs.collect::<Vec<_>>(), &mut [Output { name: PREDICTION, values: &mut output }])?;
     let times_noise = |values: &[f32]| values.iter().zip(&noise).map(|(value, noise)| value * noise).sum::<f32>();
     let slope = times_noise(&output) / times_noise(&noise);
+    ensure!(slope.is_finite(), "the U-Net returns NaN or infinity, so its weights are damaged; use another checkpoint");
     Ok(if slope > 0.5 { Prediction::Epsilon } else { Prediction::V })
 }

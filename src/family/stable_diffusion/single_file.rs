@@ -11,7 +11,7 @@ use crate::bundle::{Assumption, BundleWriter, Manifest};
 use crate::checkpoint::scheduler::Scheduler;
 use crate::checkpoint::{Checkpoint, TensorFile};
 use crate::family::common::clip::Reading;
-use crate::family::common::single_file::{self, UNET_PREFIX};
+use crate::family::common::single_file::{self, Network, UNET_PREFIX};
 use crate::family::common::unet_pipeline::UNetPipeline;
 use crate::process::{BetaSchedule, Prediction, ScheduleConfig};
 use crate::progress::Progress;
@@ -41,6 +41,9 @@ pub fn build(
     let context_width = parts.pipeline.conditional().map_or(0, |conditional| conditional.cross_attention_dim);
     let kind = single_file::kind_of_context(context_width, version == Version::Xl);
     let mut manifest = parts.build(checkpoint, writer, progress)?;
+    if manifest.latent.is_none() {
+        manifest.assumed.push(Assumption::MissingAutoencoder);
+    }
 
     // Stable Diffusion 2 was published with both predictions, and its inpainting model only with the noise.
     if version == Version::Classic && is_version_2(file) && manifest.denoiser_input(MASK).is_none() {
@@ -53,14 +56,17 @@ pub fn build(
             }
         };
         manifest.schedule.prediction_type = prediction;
-        if prediction == Prediction::V {
-            manifest.sample_shape[1..].fill(VELOCITY_2_SIDE);
-        }
+        set_side_of_version_2(&mut manifest);
     }
     if manifest.denoiser_input(GUIDANCE).is_none() {
         manifest.assumed.push(Assumption::BaseModel(kind.into()));
     }
     Ok(manifest)
+}
+
+pub fn set_side_of_version_2(manifest: &mut Manifest) {
+    let side = if manifest.schedule.prediction_type == Prediction::V { VELOCITY_2_SIDE } else { CLASSIC_SIDE };
+    manifest.sample_shape[1..].fill(side);
 }
 
 /// Version 1 has OpenAI's text encoder. stable-diffusion.cpp gives both the same names, but not the same width.
@@ -108,8 +114,9 @@ fn parts(file: &TensorFile, version: Version, prediction: Option<Prediction>) ->
         };
         encoders.push(TextEncoderFiles::in_single_file(network, role, is_open_clip)?);
     }
-    let autoencoder = single_file::autoencoder(file, version.latent_scale())?
-        .context("it has no autoencoder; use the model's file that has one, which is often called baked")?;
+    // Merges are often published without one or with a broken one, and their users bring their own.
+    let is_sound = |network: &Network| network.tensors.tensors.iter().all(|(_, tensor)| tensor.summary().is_finite);
+    let autoencoder = single_file::autoencoder(file, version.latent_scale())?.filter(is_sound);
     let mut unet = single_file::unet(file)?;
     unet.config.insert("sample_size".into(), if version == Version::Xl { XL_SIDE } else { CLASSIC_SIDE }.into());
     let schedule = ScheduleConfig {

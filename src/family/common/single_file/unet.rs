@@ -1,6 +1,6 @@
 //! A U-Net or a ControlNet in a single file.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::network::{Layers, Network, find_prefix};
@@ -37,6 +37,7 @@ pub fn control_net(file: &TensorFile) -> Result<Option<Network>> {
     let prefix =
         ["input_hint_block.", PICTURE].iter().find_map(|start| find_prefix(file, &["control_model.", ""], start));
     let Some(prefix) = prefix else { return Ok(None) };
+    check_is_ordinary(file)?;
     let tensors = renamed(file, prefix)?;
     let layers = Layers(&tensors);
     let mut config = down_path(layers)?;
@@ -49,6 +50,22 @@ pub fn control_net(file: &TensorFile) -> Result<Option<Network>> {
     config["conditioning_channels"] = layers.inputs(&format!("{PICTURE}.conv_in"))?.into();
     config["conditioning_embedding_out_channels"] = widths.into();
     Ok(Some(Network::new(file, config, tensors)))
+}
+
+/// These kinds have an ordinary ControlNet's tensors, and would give wrong images if they were run as one.
+fn check_is_ordinary(file: &TensorFile) -> Result<()> {
+    ensure!(
+        file.shape("difference").is_none(),
+        "it holds a ControlNet's difference from a U-Net, and not its weights; use the whole ControlNet"
+    );
+    ensure!(
+        !file.keys().any(|key| key.contains("control_add_embedding.")),
+        "it is a union ControlNet, which fewstep does not run; use one for a single kind of picture"
+    );
+    // Only the name shows that its outputs are to be pooled.
+    let name = file.path().file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    ensure!(!name.contains("shuffle"), "by its name it is the shuffle ControlNet, which fewstep does not run");
+    Ok(())
 }
 
 fn renamed(file: &TensorFile, prefix: &str) -> Result<TensorMap> {
