@@ -43,14 +43,14 @@ impl Device {
         }
     }
 
-    /// Whether a denoiser may run in `half` here.
+    /// Whether a denoiser may compute in 16 bits here.
     pub fn may_use_half(&self) -> bool {
         let options = &self.options;
         match (options.precision, options.backend) {
-            (Precision::Half, _) => true,
-            (Precision::Auto, Backend::Cpu) => {
+            (Precision::Auto | Precision::Half, Backend::Cpu) => {
                 cpu::half_encoding(options.instructions.unwrap_or_else(InstructionSet::best)).is_some()
             }
+            (Precision::Half, _) => true,
             (Precision::Auto, backend) => backend.is_nvidia(),
             (Precision::F32 | Precision::Int8, _) => false,
         }

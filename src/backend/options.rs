@@ -34,19 +34,19 @@ impl Backend {
     }
 }
 
-/// The arithmetic of the network's matrix products.
+/// The bits of the network's weights, and the arithmetic of its matrix products.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumMessage, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Precision {
-    /// half where that is faster, otherwise f32.
+    /// half where that is faster or the model is large, otherwise f32.
     #[default]
     Auto,
     /// 32-bit floats.
     F32,
-    /// The fastest 16-bit arithmetic of the device.
+    /// 16-bit weights, and the fastest 16-bit arithmetic of the device if it has any.
     Half,
-    /// 8-bit products, except in the layers that are sensitive to them, which use half.
+    /// 8-bit weights, and 8-bit products where the CPU has them and the layer bears them.
     Int8,
 }
 

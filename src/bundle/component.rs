@@ -10,7 +10,7 @@ use prost::Message;
 use tract_onnx::pb::{ModelProto, TensorProto};
 
 use super::cache::{self, Damaged};
-use super::manifest::ComponentInfo;
+use super::manifest::{ComponentInfo, Manifest};
 use super::{names, onnx, stored_weights};
 use crate::files::{self, FileStamp, MappedFile};
 use crate::tensor::{MappedTensor, TensorMap};
@@ -23,6 +23,8 @@ pub struct Component {
     pub folder: PathBuf,
     pub name: String,
     pub info: ComponentInfo,
+    /// See [`Manifest::is_large`].
+    pub is_of_large_model: bool,
     /// Whether it was made for the cache, and so can be made again.
     is_cached: bool,
     files: Arc<OpenFiles>,
@@ -53,14 +55,21 @@ pub fn damaged(path: &Path) -> String {
 }
 
 impl Component {
-    pub(super) fn open(folder: &Path, name: &str, info: &ComponentInfo) -> Self {
+    pub(super) fn open(folder: &Path, name: &str, manifest: &Manifest) -> Self {
         let files = OpenFiles {
             graph: File::open(folder.join(names::graph_file(name))).ok(),
             weights: File::open(folder.join(names::weights_file(name))).ok(),
             sources: OnceLock::new(),
             verified: Mutex::default(),
         };
-        Self { folder: folder.into(), name: name.into(), info: info.clone(), is_cached: false, files: files.into() }
+        Self {
+            folder: folder.into(),
+            name: name.into(),
+            info: manifest.components[name].clone(),
+            is_of_large_model: manifest.is_large(),
+            is_cached: false,
+            files: files.into(),
+        }
     }
 
     /// Records that it can be made again, and opens its sources.

@@ -212,6 +212,11 @@ impl Manifest {
         self.assumptions().for_each(|note| progress.note(note));
     }
 
+    /// Whether the size of its packs counts for more than the last tenth of its speed.
+    pub(crate) fn is_large(&self) -> bool {
+        self.parameters >= 100_000_000
+    }
+
     pub(crate) fn lacks_autoencoder(&self) -> bool {
         self.assumed.contains(&Assumption::MissingAutoencoder)
     }

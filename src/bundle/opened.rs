@@ -35,8 +35,8 @@ impl Bundle {
 
     pub(super) fn new(folder: &Path, stored: ManifestFile) -> Self {
         let ManifestFile { manifest, files } = stored;
-        let open = |(name, info): (&String, _)| (name.clone(), Component::open(folder, name, info));
-        let components = manifest.components.iter().map(open).collect();
+        let open = |name: &String| (name.clone(), Component::open(folder, name, &manifest));
+        let components = manifest.components.keys().map(open).collect();
         Self { folder: folder.into(), manifest, file_hashes: files, components }
     }
 

@@ -38,6 +38,11 @@ impl Encoding {
         !matches!(self, Self::F32)
     }
 
+    /// The bits of one value of a row.
+    pub const fn bits(self) -> usize {
+        self.words(32)
+    }
+
     /// The words that hold `len` values of a row.
     #[inline(always)]
     pub const fn words(self, len: usize) -> usize {

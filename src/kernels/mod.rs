@@ -61,7 +61,9 @@ mod tests;
 pub use activation::Nonlinearity;
 pub use attention::{Attention, Qkv};
 pub use buffer::{AlignedBuffer, padded};
-pub use conv::{Algorithm, Branch, Conv, Filters, LowRankChange, Output, PackedFilters, Panels, UnpackedWeights};
+pub use conv::{
+    Algorithm, Branch, Compact, Conv, Filters, LowRankChange, Output, PackedFilters, Panels, UnpackedWeights,
+};
 pub use engine::{Engine, InstructionSet, level2_cache_bytes};
 pub use layer_norm::{layer_norm, layer_norm_gradient};
 pub use layout::{Encoding, Layout};

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::backend::Precision;
+use crate::bundle::Manifest;
 use crate::error::{Field, message};
 use crate::progress::Progress;
 
@@ -10,10 +11,16 @@ use crate::progress::Progress;
 const BYTES_FOR_A_PIXEL: u64 = 2200;
 
 /// Says so if the model would not fit.
-pub fn is_short(parameters: usize, image_shape: [usize; 3], precision: Precision, progress: &Progress) -> bool {
-    let [_, height, width] = image_shape;
-    // Packing for Winograd's algorithm about doubles the weights.
-    let weights = (parameters as u64).saturating_mul(if precision == Precision::F32 { 8 } else { 4 });
+pub fn is_short(manifest: &Manifest, sample_shape: [usize; 3], precision: Precision, progress: &Progress) -> bool {
+    let [_, height, width] = manifest.image_shape(sample_shape);
+    let bytes_for_a_weight = match precision {
+        Precision::F32 => 4.0,
+        Precision::Int8 => 1.0,
+        _ => 2.0,
+    };
+    // A small model's pack has Winograd's points, and a large model has other networks beside its denoiser.
+    let growth = if manifest.is_large() { 1.25 } else { 2.0 };
+    let weights = (manifest.parameters as f64 * bytes_for_a_weight * growth) as u64;
     let needed = weights.saturating_add(BYTES_FOR_A_PIXEL * (height * width) as u64);
     // A system that does not tell its memory is taken to have enough.
     let Ok(mut system) = sysinfo::System::new() else { return false };

@@ -90,8 +90,7 @@ impl Networks {
             .retain(|running| manifest.signature(&running.component, shape).is_ok_and(|own| own == running.signature));
         let options = &mut self.device.options;
         if options.backend == Backend::Cpu && !self.is_low_memory_asked {
-            options.low_memory =
-                memory::is_short(manifest.parameters, manifest.image_shape(shape), options.precision, &self.progress);
+            options.low_memory = memory::is_short(manifest, shape, options.precision, &self.progress);
         }
     }
 

@@ -30,7 +30,26 @@ pub enum Quantisation {
     Iq4Xs,
 }
 
+/// In each group of this many values, all lie on one even grid that this many bits can count.
+pub struct EvenGrid {
+    pub bits: usize,
+    pub group: usize,
+}
+
 impl Quantisation {
+    /// A group's bits are whole words of 32, for which `Q3K` is given one more.
+    pub fn even_grid(self) -> EvenGrid {
+        match self {
+            Self::Q2K => EvenGrid { bits: 2, group: BLOCK / 2 },
+            Self::Q3K => EvenGrid { bits: 4, group: BLOCK / 2 },
+            Self::Q4_0 | Self::Q4_1 | Self::Q4K => EvenGrid { bits: 4, group: BLOCK },
+            Self::Q5_0 | Self::Q5_1 | Self::Q5K => EvenGrid { bits: 5, group: BLOCK },
+            Self::Q6K => EvenGrid { bits: 6, group: BLOCK / 2 },
+            // The uneven levels of the IQ4 types are bytes too.
+            Self::Q8_0 | Self::Iq4Nl | Self::Iq4Xs => EvenGrid { bits: 8, group: BLOCK },
+        }
+    }
+
     pub(super) fn block_len(self) -> usize {
         match self {
             Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 | Self::Q8_0 | Self::Iq4Nl => BLOCK,

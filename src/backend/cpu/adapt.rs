@@ -7,14 +7,15 @@ use anyhow::{Context, Result, ensure};
 use tract_onnx::pb::ModelProto;
 
 use super::guard;
-use super::overlay::{Overlay, Patch};
+use super::ops::Op;
+use super::overlay::{Merged, Overlay, Patch};
 use super::pack::final_values;
 use super::program::Program;
 use super::weight::{self, Constant, Form, Weight};
 use crate::backend::threads::{SharedPool, start_pool};
 use crate::bundle::{Component, onnx};
 use crate::checkpoint::adapter::{AdaptedTensors, WeightChanges};
-use crate::kernels::{AlignedBuffer, Branch, Engine, Pool, UnpackedWeights};
+use crate::kernels::{AlignedBuffer, Branch, Compact, Conv, Engine, Pool, UnpackedWeights};
 use crate::progress::Progress;
 use crate::tensor::TensorMap;
 
@@ -53,7 +54,7 @@ impl OverlayRequest<'_> {
         if jobs.iter().any(Job::is_open) {
             let tensors = self.tensors()?;
             self.run(&mut jobs, |worker, weight| {
-                let merged = worker.pack_merged(self.engine, weight, &tensors);
+                let merged = worker.pack_merged(self.engine, weight, off_grid(program, weight), &tensors);
                 tensors.base.release();
                 Ok(Some(Patch::Merged(merged?)))
             })?;
@@ -120,11 +121,20 @@ impl Job<'_> {
 }
 
 impl Worker {
-    fn pack_merged(&mut self, engine: Engine, weight: &Weight, tensors: &AdaptedTensors) -> Result<AlignedBuffer> {
+    /// `conv` is a layer to pack the weight for, in place of the program's.
+    fn pack_merged(
+        &mut self,
+        engine: Engine,
+        weight: &Weight,
+        conv: Option<Conv>,
+        tensors: &AdaptedTensors,
+    ) -> Result<Merged> {
         let values = final_values(weight, tensors, &mut self.values)?;
-        let mut buffer = allocate(weight.words().len())?;
-        let words = &mut buffer[..weight.words().len()];
-        match &weight.form {
+        let form = conv.as_ref().map_or(weight.form.clone(), |conv| Form::Filters(conv.filters.clone()));
+        let len = form.packed_len(engine.layout());
+        let mut buffer = allocate(len)?;
+        let words = &mut buffer[..len];
+        match &form {
             Form::Filters(filters) => {
                 let count = filters.count();
                 ensure!(values.len() == count, "a convolution has {} weights in place of {count}", values.len());
@@ -139,10 +149,21 @@ impl Worker {
                 );
             }
             Form::Channels(counts) => weight::pack_channels(values, counts, words),
-            Form::Table(_) => words.copy_from_slice(values),
+            Form::Table(table) => table.pack(values, words),
         }
-        Ok(buffer)
+        Ok(Merged { words: buffer, len, conv })
     }
+}
+
+/// Merged weights have left any grid, and its few bits would lose the change. This is their layer with 16 bits instead.
+fn off_grid(program: &Program, weight: &Weight) -> Option<Conv> {
+    weight.filters()?.compact.filter(|format| format.keeps_grid())?;
+    let mut conv = program.steps.iter().find_map(|step| match &step.op {
+        Op::Conv(op) if op.weights.words() == weight.words() => Some(op.conv.clone()),
+        _ => None,
+    })?;
+    conv.filters.compact = Some(Compact::rounded(16, conv.filters.kernel));
+    Some(conv)
 }
 
 fn allocate(words: usize) -> Result<AlignedBuffer> {

@@ -100,7 +100,8 @@ impl Executor {
         let engine = self.workspace.engine;
         for step in &self.program.steps {
             let Op::Conv(op) = &step.op else { continue };
-            let scratch_len = op.conv.scratch_len_with(overlay.branch(&op.weights), engine, self.pool.threads());
+            let conv = overlay.conv(&op.weights, &op.conv);
+            let scratch_len = conv.scratch_len_with(overlay.branch(&op.weights), engine, self.pool.threads());
             if scratch_len > self.workspace.scratch.len() {
                 self.workspace.scratch = arena::allocate(scratch_len)?;
             }

@@ -8,6 +8,7 @@
 mod adapt;
 mod arena;
 mod compile;
+mod embedding_table;
 mod executor;
 mod features;
 mod graph;

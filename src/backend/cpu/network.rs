@@ -70,7 +70,7 @@ impl CpuNetwork {
         let setup = Setup {
             component: component.clone(),
             signature: signature.clone(),
-            target: Target::from_options(options)?,
+            target: Target::from_options(options, component),
             low_memory: options.low_memory,
             pool: pool.clone(),
             // The network outlives the request that it is loaded for.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::weight::Weight;
-use crate::kernels::{AlignedBuffer, Branch};
+use crate::kernels::{AlignedBuffer, Branch, Conv};
 
 /// Its entries are known by where their weights start in the pack.
 #[derive(Default)]
@@ -12,8 +12,15 @@ pub struct Overlay(BTreeMap<usize, Patch>);
 pub enum Patch {
     /// A low-rank change, which is computed beside the layer.
     Branch(Branch),
-    /// The weight with the changes merged in, packed as it is in the pack.
-    Merged(AlignedBuffer),
+    Merged(Merged),
+}
+
+/// A weight with the changes merged in.
+pub struct Merged {
+    pub words: AlignedBuffer,
+    pub len: usize,
+    /// The layer that reads it, where that differs from the program's in how its filters are stored.
+    pub conv: Option<Conv>,
 }
 
 impl Overlay {
@@ -30,11 +37,19 @@ impl Overlay {
         if let Patch::Branch(branch) = self.0.get(&filters.words().start)? { Some(branch) } else { None }
     }
 
+    /// The layer that reads the [`Self::words`] of `filters`, given the program's own.
+    pub fn conv<'a>(&'a self, filters: &Weight, own: &'a Conv) -> &'a Conv {
+        match self.0.get(&filters.words().start) {
+            Some(Patch::Merged(Merged { conv: Some(conv), .. })) => conv,
+            _ => own,
+        }
+    }
+
     /// A weight's packed words: those that replace it, or else its own in `pack`.
     pub fn words<'a>(&'a self, weight: &Weight, pack: &'a [f32]) -> &'a [f32] {
         let words = weight.words();
         match self.0.get(&words.start) {
-            Some(Patch::Merged(merged)) => &merged[..words.len()],
+            Some(Patch::Merged(merged)) => &merged.words[..merged.len],
             _ => &pack[words],
         }
     }

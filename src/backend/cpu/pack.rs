@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use ndarray::{ArrayView2, ShapeBuilder};
 
+use super::embedding_table::EmbeddingTable;
 use super::guard;
 use super::operator::parameters::{Parameters, constant_values, current_values};
 use super::packed::{self, HEADER_BYTES, PackBytes, PackWriter, PackedWeights};
@@ -21,7 +22,7 @@ use crate::tensor::{MappedTensor, TensorMap};
 
 /// A part of the key of a pack. Raise it when the same program and layout pack to other bytes, or get another key.
 /// Packs of earlier versions are then deleted from the cache.
-pub const LAYOUT_VERSION: u8 = 5;
+pub const LAYOUT_VERSION: u8 = 6;
 const MAGIC: &str = "fewstep pack ";
 
 /// Whether a file is a pack that only an earlier release reads.
@@ -53,8 +54,9 @@ impl<'a> Pack<'a> {
         let layout = target.layout()?;
         let weights: Vec<&Weight> = program.weights().collect();
         let words = weight::lay_out(program.weights(), layout);
-        // Image sizes that choose the same algorithms share a pack.
-        let contents = serde_json::to_vec(&(layout, &weights))?;
+        // Image sizes share a pack if it is lean, or if they choose the same algorithms.
+        let identities: Vec<Weight> = weights.iter().map(|weight| weight.identity()).collect();
+        let contents = serde_json::to_vec(&(layout, identities))?;
         let key = cache::key(&[&[LAYOUT_VERSION], component.info.weights_hash.as_bytes(), &contents]);
         let operations = program.steps.iter().map(|step| step.op.operations()).sum();
         Ok(Self { weights, layout, engine: Engine::for_packing(layout), key, words, operations })
@@ -71,7 +73,7 @@ impl<'a> Pack<'a> {
     /// Whether to release the weights behind the running layer even where memory is not short. Mapping a byte again
     /// takes as long as at most 40 operations do, so on large images it costs a few per cent.
     pub fn is_cheap_to_release(&self) -> bool {
-        const OPERATIONS_FOR_A_BYTE: usize = 400;
+        const OPERATIONS_FOR_A_BYTE: usize = 1000;
         self.file_len() > 64 << 20 && self.operations / self.file_len() >= OPERATIONS_FOR_A_BYTE
     }
 
@@ -125,9 +127,10 @@ impl Packer<'_> {
                 weight::pack_channels(final_values(weight, stored, converted)?, counts, &mut self.words);
                 self.writer.put(&self.words)?;
             }
-            Form::Table(len) => {
-                let table = weight.name().and_then(|name| stored.get(name)).filter(|table| table.len() == *len);
-                self.put_table(table.context("a table is cut short")?)?;
+            Form::Table(table) => {
+                let is_whole = |tensor: &&MappedTensor| tensor.len() == table.rows * table.channels;
+                let tensor = weight.name().and_then(|name| stored.get(name)).filter(is_whole);
+                self.put_table(*table, tensor.context("a table is cut short")?, converted)?;
             }
         }
         let padding = padded(weight.words().len()) - weight.words().len();
@@ -146,7 +149,7 @@ impl Packer<'_> {
         let panel_count = filters.panels(layout);
         for first in (0..panel_count).step_by(threads) {
             let panels = Panels { layout, range: first..panel_count.min(first + threads) };
-            self.words.resize(panels.range.len() * filters.panel_len(layout), 0.0);
+            self.words.resize(panels.range.len() * filters.packed_panel_len(layout), 0.0);
             self.pool.with(|pool| {
                 filters.pack_panels(self.engine, pool, weights, panels, &mut self.words, &mut self.scratch)
             })?;
@@ -156,11 +159,15 @@ impl Packer<'_> {
     }
 
     /// A table may be most of its network, so it is converted in parts.
-    fn put_table(&mut self, table: &MappedTensor) -> Result<()> {
-        const VALUES_AT_ONCE: usize = 1 << 16;
-        for first in (0..table.len()).step_by(VALUES_AT_ONCE) {
-            self.words.resize(VALUES_AT_ONCE.min(table.len() - first), 0.0);
-            table.decode_part(first, &mut self.words);
+    fn put_table(&mut self, table: EmbeddingTable, tensor: &MappedTensor, converted: &mut Vec<f32>) -> Result<()> {
+        // A multiple of every quantised type's block.
+        const ROWS_AT_ONCE: usize = 256;
+        for first in (0..table.rows).step_by(ROWS_AT_ONCE) {
+            let rows = ROWS_AT_ONCE.min(table.rows - first);
+            converted.resize(rows * table.channels, 0.0);
+            tensor.decode_part(first * table.channels, converted);
+            self.words.resize(rows * table.row_len(), 0.0);
+            table.pack(converted, &mut self.words);
             self.writer.put(&self.words)?;
         }
         Ok(())

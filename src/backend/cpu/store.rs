@@ -154,7 +154,7 @@ pub fn pack_into_bundle(
     precision: Precision,
     progress: &Progress,
 ) -> Result<()> {
-    let target = Target::new(instructions, precision)?;
+    let target = Target::new(instructions, precision, component);
     let mut compiled = compile_for_inference(component, signature)?;
     let folder = component.folder.join(PACKED);
     std::fs::create_dir_all(&folder).with_context(|| files::cannot_write(&folder))?;

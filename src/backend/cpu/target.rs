@@ -7,14 +7,20 @@ use super::program::Program;
 use super::step::Step;
 use super::weight::Weight;
 use crate::backend::options::{DeviceOptions, Precision};
-use crate::error::{Field, invalid, require};
-use crate::kernels::{Engine, InstructionSet, Layout, level2_cache_bytes};
+use crate::bundle::Component;
+use crate::error::{Field, invalid};
+use crate::kernels::{Engine, Filters, InstructionSet, Layout, level2_cache_bytes};
+
+/// A large model's smaller networks, such as a tiny autoencoder, add little to its packs however they are stored.
+const LEAST_LEAN_WEIGHTS: usize = 10_000_000;
 
 #[derive(Clone, Copy)]
 pub struct Target {
     pub instructions: InstructionSet,
     /// Never `Auto`.
     pub precision: Precision,
+    /// The size from which a network gets a lean pack.
+    pub least_lean_weights: usize,
 }
 
 /// What `half` computes in with these instructions, if they have it.
@@ -23,41 +29,37 @@ pub fn half_encoding(instructions: InstructionSet) -> Option<String> {
 }
 
 impl Target {
-    pub fn new(instructions: InstructionSet, precision: Precision) -> Result<Self> {
-        let has_half = instructions.layout(true).is_some();
-        require!(
-            has_half || precision != Precision::Half,
-            Field::Precision,
-            " half needs 16-bit arithmetic, which {instructions} lacks; use ",
-            Field::Precision,
-            " f32"
-        );
-        require!(
-            instructions.has_int8() || precision != Precision::Int8,
-            Field::Precision,
-            " int8 needs VNNI or Arm's dot products, which {instructions} lacks; use ",
-            Field::Precision,
-            " auto"
-        );
-        let fastest = if has_half { Precision::Half } else { Precision::F32 };
-        Ok(Self { instructions, precision: if precision == Precision::Auto { fastest } else { precision } })
+    pub fn new(instructions: InstructionSet, precision: Precision, component: &Component) -> Self {
+        // Without 16-bit products `half` only saves memory, at some cost in time.
+        let gains_by_half = instructions.layout(true).is_some() || component.is_of_large_model;
+        let precision = match precision {
+            Precision::Auto if gains_by_half => Precision::Half,
+            Precision::Auto => Precision::F32,
+            asked => asked,
+        };
+        let least_lean_weights = if component.is_of_large_model { LEAST_LEAN_WEIGHTS } else { usize::MAX };
+        Self { instructions, precision, least_lean_weights }
     }
 
     /// The target that the options choose on this CPU.
-    pub fn from_options(options: &DeviceOptions) -> Result<Self> {
-        Self::new(options.instructions.unwrap_or_else(InstructionSet::best), options.precision)
+    pub fn from_options(options: &DeviceOptions, component: &Component) -> Self {
+        Self::new(options.instructions.unwrap_or_else(InstructionSet::best), options.precision, component)
+    }
+
+    fn computes_in_half(self) -> bool {
+        self.precision != Precision::F32 && self.instructions.layout(true).is_some()
     }
 
     /// Fails if this CPU lacks the instructions.
     pub fn engine(self) -> Result<Engine> {
         let instructions = self.instructions;
-        Engine::new(instructions, self.precision != Precision::F32, level2_cache_bytes()).ok_or_else(|| {
+        Engine::new(instructions, self.computes_in_half(), level2_cache_bytes()).ok_or_else(|| {
             invalid!(Field::Instructions, " is {instructions}, which this CPU lacks; `fewstep info` lists what it has")
         })
     }
 
     pub fn layout(self) -> Result<Layout> {
-        self.instructions.layout(self.precision != Precision::F32).context("these instructions lack this precision")
+        self.instructions.layout(self.computes_in_half()).context("these instructions lack this precision")
     }
 
     /// Lets each step choose its algorithm and the encoding of its weights.
@@ -65,11 +67,14 @@ impl Target {
         let encoding = self.layout()?.encoding;
         let first_spatial = program.steps.iter().position(has_spatial_filters);
         let last_spatial = program.steps.iter().rposition(has_spatial_filters);
+        let weights: usize = program.weights().filter_map(Weight::filters).map(Filters::count).sum();
         let mut has_even_channels = vec![false; program.maps.len()];
         for (index, step) in program.steps.iter_mut().enumerate() {
             let setting = Specialisation {
                 precision: self.precision,
                 encoding,
+                multiplies_bytes: self.precision == Precision::Int8 && self.instructions.has_int8(),
+                is_lean: weights >= self.least_lean_weights,
                 depends_on_image: step.depends_on_image(),
                 is_outermost: [first_spatial, last_spatial].contains(&Some(index)),
                 has_even_channels: &has_even_channels,

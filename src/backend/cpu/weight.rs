@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
+use super::embedding_table::EmbeddingTable;
 use super::operand::MapId;
-use crate::kernels::{Filters, Layout, padded};
+use crate::kernels::{Algorithm, Filters, Layout, padded};
 use crate::tensor::TensorMap;
 
 /// A constant of the graph, as the kernels want it.
@@ -35,8 +36,7 @@ pub enum Form {
     Filters(Filters),
     /// A value for each channel of concatenated maps with these channel counts, each padded.
     Channels(Vec<usize>),
-    /// This many values, as they are.
-    Table(usize),
+    Table(EmbeddingTable),
 }
 
 /// The weights of a linear layer with as many outputs as inputs.
@@ -68,6 +68,15 @@ impl Weight {
         Self { projection: Some(projection.into()), ..self.clone() }
     }
 
+    /// All that decides its packed bytes. Compact filters are the same for every algorithm.
+    pub fn identity(&self) -> Self {
+        let mut weight = self.clone();
+        if let Form::Filters(filters @ Filters { compact: Some(_), .. }) = &mut weight.form {
+            filters.algorithm = Algorithm::Direct;
+        }
+        weight
+    }
+
     /// Its name, if it is in the bundle's weights.
     pub fn name(&self) -> Option<&str> {
         if let Constant::Stored(name) = &self.constant { Some(name) } else { None }
@@ -88,11 +97,11 @@ impl Constant {
 }
 
 impl Form {
-    fn packed_len(&self, layout: Layout) -> usize {
+    pub fn packed_len(&self, layout: Layout) -> usize {
         match self {
             Self::Filters(filters) => filters.packed_len(layout),
             Self::Channels(counts) => counts.iter().copied().map(padded).sum(),
-            Self::Table(len) => *len,
+            Self::Table(table) => table.rows * table.row_len(),
         }
     }
 }

@@ -36,8 +36,14 @@ impl Branch {
         scratch: &mut Vec<f32>,
     ) -> Option<Self> {
         let rank = change.rank;
-        let down = Filters { outputs: rank, gated: false, ..filters.clone() };
-        let up = Filters { inputs: vec![rank], kernel: [1, 1], algorithm: Algorithm::Direct, ..filters.clone() };
+        let down = Filters { outputs: rank, gated: false, compact: None, ..filters.clone() };
+        let up = Filters {
+            inputs: vec![rank],
+            kernel: [1, 1],
+            algorithm: Algorithm::Direct,
+            compact: None,
+            ..filters.clone()
+        };
         if filters.transposed || rank == 0 || change.down.len() != down.count() || change.up.len() != up.count() {
             return None;
         }

@@ -81,7 +81,7 @@ unsafe impl BlockKernel for Direct {
             args.input.read::<A::Vector, 1>(
                 [pixel],
                 Accuracy::for_encoding(A::ENCODING),
-                if A::ENCODING.is_scaled() { args.factors } else { None },
+                args.factors,
                 #[inline(always)]
                 |channel, [value]| value.store(values.add(channel)),
             );

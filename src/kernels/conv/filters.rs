@@ -2,13 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::compact::{Compact, CompactLayout};
 use crate::kernels::buffer::padded;
 use crate::kernels::layout::{Encoding, Layout};
 
 /// How a convolution is computed. All but the direct algorithm need a 3x3 kernel and a stride of 1.
-///
-/// Winograd's weights are transformed when they are packed. Transforming `f32` weights as they are used would save
-/// memory, but costs 28% more time on the widest layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Algorithm {
     Direct,
@@ -42,6 +40,16 @@ impl Algorithm {
             _ => Self::Direct,
         }
     }
+
+    /// The matrix products for each panel, which are one for each tap or for each Winograd point.
+    #[inline(always)]
+    pub(super) fn products(self, taps: usize) -> usize {
+        match self {
+            Self::Direct | Self::UpsampleConv => taps,
+            Self::Winograd2 => 16,
+            Self::Winograd4 => 36,
+        }
+    }
 }
 
 /// The shape of a layer's weights, and how they are stored.
@@ -56,6 +64,8 @@ pub struct Filters {
     pub algorithm: Algorithm,
     /// The encoding, if it has fewer or more bits than the engine's own.
     pub encoding: Option<Encoding>,
+    /// How the weights are stored, if not as the panels that are multiplied.
+    pub compact: Option<Compact>,
     /// Whether the first half of the outputs is multiplied by the GELU of the second half (GEGLU). Each half is then a
     /// whole number of cache lines, and each panel holds some values together with their gates.
     pub gated: bool,
@@ -74,7 +84,7 @@ pub(in crate::kernels) struct SourceChannels {
 impl Filters {
     /// Filters at the engine's own precision, with no gate.
     pub fn new(inputs: Vec<usize>, outputs: usize, kernel: [usize; 2], transposed: bool, algorithm: Algorithm) -> Self {
-        Self { inputs, outputs, kernel, transposed, algorithm, encoding: None, gated: false }
+        Self { inputs, outputs, kernel, transposed, algorithm, encoding: None, compact: None, gated: false }
     }
 
     /// The number of input channels, with their padding.
@@ -120,27 +130,28 @@ impl Filters {
         }
     }
 
-    /// The matrix products for each panel, which are one for each tap or for each Winograd point.
-    fn products(&self) -> usize {
-        match self.algorithm {
-            Algorithm::Direct | Algorithm::UpsampleConv => self.taps(),
-            Algorithm::Winograd2 => 16,
-            Algorithm::Winograd4 => 36,
-        }
+    /// The words of one panel of output channels as it is multiplied.
+    pub(super) fn panel_len(&self, layout: Layout) -> usize {
+        self.algorithm.products(self.taps()) * self.layout(layout).panel_len(self.depth())
+    }
+
+    pub(super) fn compact_layout(&self, layout: Layout) -> Option<CompactLayout> {
+        self.compact.map(|format| CompactLayout::new(format, self, self.layout(layout)))
     }
 
     /// The words that one panel of output channels packs to.
-    pub fn panel_len(&self, layout: Layout) -> usize {
-        self.products() * self.layout(layout).panel_len(self.depth())
+    pub fn packed_panel_len(&self, layout: Layout) -> usize {
+        self.compact_layout(layout).map_or(self.panel_len(layout), CompactLayout::len)
     }
 
-    /// The words before the first panel. In a scaled layout they hold each input channel's balancing factor.
+    /// The words before the first panel. Where anything is rounded, they hold each input channel's balancing factor.
     pub fn factors_len(&self, layout: Layout) -> usize {
-        if self.layout(layout).encoding.is_scaled() { self.depth() } else { 0 }
+        let is_rounded = self.compact.is_some_and(|format| !format.holds_floats());
+        if is_rounded || self.layout(layout).encoding.is_scaled() { self.depth() } else { 0 }
     }
 
     pub fn packed_len(&self, layout: Layout) -> usize {
-        self.factors_len(layout) + self.panels(layout) * self.panel_len(layout)
+        self.factors_len(layout) + self.panels(layout) * self.packed_panel_len(layout)
     }
 
     pub(in crate::kernels) fn source_channels(&self) -> impl Iterator<Item = SourceChannels> {

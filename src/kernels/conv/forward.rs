@@ -4,8 +4,10 @@ use super::block::{Block, BlockKernel, BlockScratch, Blocking, ConvArgs, Purpose
 use super::branch::{Branch, PackedFilters};
 use super::direct::Direct;
 use super::epilogue::{Epilogue, Output};
+use super::expand::Expansion;
 use super::filters::Algorithm;
 use super::layer::Conv;
+use super::sharing::{Expanding, Sharing};
 use super::winograd::{UpsampleConv, Winograd2, Winograd4};
 use crate::kernels::buffer::{CACHE_LINE, padded};
 use crate::kernels::dispatch::dispatch_quantised;
@@ -47,10 +49,7 @@ impl Conv {
     }
 
     pub fn scratch_len_with(&self, branch: Option<&Branch>, engine: Engine, threads: usize) -> usize {
-        let blocking = self.blocking(engine);
-        let shared_blocks = blocking.block_count(self) % threads;
-        let kept_len = blocking.kept_len(branch);
-        Scratch::required_len(threads, blocking.temporary_len + kept_len, shared_blocks * kept_len)
+        Sharing::new(self, self.blocking(engine), branch, engine, threads).scratch_len
     }
 
     /// The length of the statistics that this layer writes for a later norm.
@@ -81,9 +80,10 @@ impl Conv {
         assert!(
             branch.is_none_or(|branch| branch.filters == *filters && branch.layout == filters.layout(engine.layout()))
         );
-        assert!(scratch.len() >= self.scratch_len_with(branch, engine, pool.threads()));
-
         let blocking = self.blocking(engine);
+        let sharing = Sharing::new(self, blocking, branch, engine, pool.threads());
+        assert!(scratch.len() >= sharing.scratch_len);
+
         let written_channels = if filters.gated { filters.outputs / 2 } else { filters.outputs };
         let epilogue = Epilogue::new(output, self.size, written_channels, blocking.block_count(self));
         let (factors, panels) = weights.split_at(filters.factors_len(engine.layout()));
@@ -91,6 +91,7 @@ impl Conv {
         let factors = factors.iter().any(|&factor| factor != 1.0).then_some(factors);
         let args = ConvArgs { conv: self, input, factors, epilogue, depth: filters.depth() };
         let scratch = Scratch::new(scratch, pool.threads());
+        let work = Work { args: &args, blocking, sharing, panels, branch, scratch };
         dispatch_quantised!(self.engine(engine), A => {
             let run = match filters.algorithm {
                 Algorithm::Direct => run_blocks::<A, Direct>,
@@ -100,29 +101,47 @@ impl Conv {
             };
             // SAFETY: the CPU supports `A`, whose layout is the one that `blocking` was made for, and the kernel is
             // the layer's algorithm. The branch and the lengths of the weights and the scratch are asserted above.
-            unsafe { run(&args, pool, blocking, panels, branch, scratch) }
+            unsafe { run(work, pool) }
         });
     }
+}
+
+/// One run of a layer, with all that its tasks share.
+struct Work<'a> {
+    args: &'a ConvArgs<'a>,
+    blocking: Blocking,
+    sharing: Sharing,
+    /// As they are stored.
+    panels: &'a [Word],
+    branch: Option<&'a Branch>,
+    scratch: Scratch,
 }
 
 /// Prepares and multiplies every block.
 ///
 /// # Safety
-/// The CPU supports `A`, `K` is the layer's algorithm, and `blocking` is `K`'s in `A::LAYOUT`. `weights` holds all the
-/// layer's panels in that layout, and any `branch` was packed for the layer in it. `scratch` was made for the pool from at
-/// least [`Conv::scratch_len_with`] floats.
-unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(
-    args: &ConvArgs,
-    pool: &mut Pool,
-    blocking: Blocking,
-    weights: &[Word],
-    branch: Option<&Branch>,
-    scratch: Scratch,
-) {
+/// The CPU supports `A`, `K` is the layer's algorithm, and the blocking is `K`'s in `A::LAYOUT`. The work has all the
+/// layer's panels for that layout, and any branch was packed for the layer in it. The sharing was made for these and
+/// the pool, and the scratch from at least the length that it names.
+unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(work: Work, pool: &mut Pool) {
+    let Work { args, blocking, sharing, panels: stored, branch, scratch } = work;
     let conv = args.conv;
-    let threads = pool.threads();
     let panels = conv.filters.panels(A::LAYOUT);
     let panel_len = conv.filters.panel_len(A::LAYOUT);
+    let expand = |panel: usize, expanded| {
+        let Some(layout) = conv.filters.compact_layout(A::LAYOUT) else { return };
+        let compact = stored.as_ptr().add(panel * layout.len());
+        Expansion { layout, algorithm: conv.filters.algorithm, compact, expanded }.run::<A>();
+    };
+    // A panel that is ready to be multiplied. `room` is the thread's own scratch past its temporary memory.
+    let weights = |panel: usize, room: *mut Word| match sharing.expanding {
+        Expanding::Never => stored.as_ptr().add(panel * panel_len),
+        Expanding::AtOnce => scratch.shared(panel * panel_len).at(0),
+        Expanding::ByPanel => {
+            expand(panel, room);
+            room
+        }
+    };
     let prepare = |block, units, block_scratch| {
         A::with_features(
             #[inline(always)]
@@ -142,15 +161,15 @@ unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(
         multiply(block, Purpose::Sums, branch.words.as_ptr().add(panel * panel_len), block_scratch);
         branch.keep_down::<A>(hidden(branch, block, block_scratch), panel, block_scratch.temporary);
     };
-    let multiply_output = |block, panel: usize, block_scratch| {
+    let multiply_output = |block, panel: usize, weights, block_scratch| {
         let branch = branch.map(|branch| (branch, hidden(branch, block, block_scratch)));
-        multiply(block, Purpose::Output { panel, branch }, weights.as_ptr().add(panel * panel_len), block_scratch);
+        multiply(block, Purpose::Output { panel, branch }, weights, block_scratch);
     };
 
-    // While there is a block for every thread, each works alone and keeps its rows in its own cache.
-    let shared_blocks = blocking.block_count(conv) % threads;
-    let private_blocks = blocking.block_count(conv) - shared_blocks;
-    pool.run(private_blocks, &|index, thread| {
+    if sharing.expanding == Expanding::AtOnce {
+        pool.run(panels, &|panel, _| expand(panel, scratch.shared(panel * panel_len).at(0)));
+    }
+    pool.run(sharing.private_blocks, &|index, thread| {
         let block = blocking.block(conv, index);
         let temporary = scratch.private(thread);
         let block_scratch = BlockScratch { rows: temporary.add(blocking.temporary_len), temporary };
@@ -159,28 +178,45 @@ unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(
             (0..branch.down_panels()).for_each(|panel| multiply_down(branch, block, panel, block_scratch));
             branch.encode::<A>(hidden(branch, block, block_scratch), 0..K::sum_rows(block));
         }
-        (0..panels).for_each(|panel| multiply_output(block, panel, block_scratch));
+        for panel in 0..panels {
+            multiply_output(block, panel, weights(panel, block_scratch.rows), block_scratch);
+        }
     });
 
-    // The threads share the remaining blocks. They prepare them by input pixel, and multiply them by output channel.
-    let parts = threads.min(K::unit_count(conv, blocking.block(conv, 0)));
+    // The threads prepare a band's blocks by input pixel, and multiply them by output channel.
+    let parts = pool.threads().min(K::unit_count(conv, blocking.block(conv, 0)));
     let part_of = |count: usize, part: usize| count * part / parts..count * (part + 1) / parts;
-    let mut share = |tasks: usize, work: &(dyn Fn(Block, usize, BlockScratch) + Sync)| {
-        pool.run(shared_blocks * tasks, &|task, thread| {
-            let index = task / tasks;
-            let rows = scratch.shared(index * blocking.kept_len(branch)).at(0);
-            let block = blocking.block(conv, private_blocks + index);
-            work(block, task % tasks, BlockScratch { rows, temporary: scratch.private(thread) });
-        });
-    };
-    share(parts, &|block, part, block_scratch| {
-        prepare(block, part_of(K::unit_count(conv, block), part), block_scratch)
-    });
-    if let Some(branch) = branch {
-        share(branch.down_panels(), &|block, panel, block_scratch| multiply_down(branch, block, panel, block_scratch));
+    let block_count = blocking.block_count(conv);
+    for first in (sharing.private_blocks..block_count).step_by(sharing.band_blocks.max(1)) {
+        let band_blocks = sharing.band_blocks.min(block_count - first);
+        let block_scratch = |index: usize, thread: usize| BlockScratch {
+            rows: scratch.shared(sharing.expanded_len + index * sharing.kept_len).at(0),
+            temporary: scratch.private(thread),
+        };
+        let mut share = |tasks: usize, work: &(dyn Fn(Block, usize, BlockScratch) + Sync)| {
+            pool.run(band_blocks * tasks, &|task, thread| {
+                work(blocking.block(conv, first + task / tasks), task % tasks, block_scratch(task / tasks, thread));
+            });
+        };
         share(parts, &|block, part, block_scratch| {
-            branch.encode::<A>(hidden(branch, block, block_scratch), part_of(K::sum_rows(block), part));
+            prepare(block, part_of(K::unit_count(conv, block), part), block_scratch)
+        });
+        if let Some(branch) = branch {
+            share(branch.down_panels(), &|block, panel, block_scratch| {
+                multiply_down(branch, block, panel, block_scratch)
+            });
+            share(parts, &|block, part, block_scratch| {
+                branch.encode::<A>(hidden(branch, block, block_scratch), part_of(K::sum_rows(block), part));
+            });
+        }
+        // A panel that a thread has expanded serves the whole band.
+        let blocks_in_task = if sharing.expanding == Expanding::ByPanel { band_blocks } else { 1 };
+        pool.run(band_blocks / blocks_in_task * panels, &|task, thread| {
+            let panel = task % panels;
+            let weights = weights(panel, scratch.private(thread).add(blocking.temporary_len));
+            for index in (task / panels..).take(blocks_in_task) {
+                multiply_output(blocking.block(conv, first + index), panel, weights, block_scratch(index, thread));
+            }
         });
     }
-    share(panels, &multiply_output);
 }

@@ -29,7 +29,7 @@ impl Conv {
     }
 
     /// Whether it has the shape that Winograd's algorithm needs.
-    pub(in crate::kernels) fn is_3x3_stride_1(&self) -> bool {
+    pub fn is_3x3_stride_1(&self) -> bool {
         self.filters.kernel == [3, 3] && self.stride == [1, 1]
     }
 

@@ -1,7 +1,10 @@
-//! Packing a layer's weights: balancing them, transforming them for Winograd, and encoding them as panels.
+//! Packing a layer's weights: balancing them, and then either transforming them for Winograd and encoding them as
+//! panels, or rounding them to a compact form.
 
 use std::ops::Range;
 
+use super::compact::Compact;
+use super::compact_pack::ColumnPacker;
 use super::filters::{Algorithm, Filters};
 use super::transforms::{filter_matrix, transform_filter};
 use crate::kernels::buffer::{CACHE_LINE, padded};
@@ -37,9 +40,13 @@ impl Filters {
         threads * (self.depth() + 1) * (self.taps() + MAX_TILE_SIDE) * CACHE_LINE
     }
 
-    /// The words before the first panel, which are the balancing factors if the layout is scaled.
+    /// The words before the first panel, which are the balancing factors if anything is rounded.
     pub fn packed_factors(&self, layout: Layout, weights: &[f32]) -> Vec<f32> {
-        if self.factors_len(layout) > 0 { self.input_factors(weights) } else { Vec::new() }
+        // Balancing would take weights off their grid, whose own rounding is far coarser than what it saves.
+        if self.factors_len(layout) == 0 || self.compact.is_some_and(Compact::keeps_grid) {
+            return vec![1.0; self.factors_len(layout)];
+        }
+        self.input_factors(weights)
     }
 
     /// Packs the whole layer for the engine, with [`Self::packed_factors`] of these weights or of ones like them.
@@ -68,10 +75,10 @@ impl Filters {
         scratch: &mut [f32],
     ) {
         let Panels { layout, range: panels } = panels;
-        let panel_len = self.panel_len(layout);
+        let panel_len = self.packed_panel_len(layout);
         let private_len = self.packing_scratch_len(1);
         assert_eq!(weights.values.len(), self.count());
-        assert_eq!(weights.factors.len(), self.factors_len(layout));
+        assert!(weights.factors.len() <= self.depth());
         assert_eq!(Some(packed.len()), panels.len().checked_mul(panel_len));
         assert!(scratch.len() >= pool.threads() * private_len);
         assert!(self.algorithm == Algorithm::Direct || self.taps() == 9);
@@ -114,18 +121,36 @@ impl PanelPacker<'_> {
     /// # Safety
     /// - The CPU supports `V`, and the layout's panel is a whole number of vectors wide.
     /// - `weights` has all the filters' values, and at most a factor for each padded input channel.
-    /// - `gathered` is writable for one thread's packing scratch, and `panel` for the filters' `panel_len`.
+    /// - `gathered` is writable for one thread's packing scratch, and `panel` for the filters' `packed_panel_len`.
     /// - The filters have nine taps unless their algorithm is the direct one.
     #[inline(always)]
     unsafe fn pack_panel<V: Vector>(&self, index: usize) {
         for column in (0..self.layout.panel).step_by(V::LANES) {
             self.gather::<V>(self.filters.output_channel(self.layout.panel, index, column));
             self.divide_by_factors::<V>();
-            match self.filters.algorithm {
-                Algorithm::Direct => self.encode_taps::<V>(column),
-                Algorithm::UpsampleConv => self.encode_points::<V, 3>(column),
-                Algorithm::Winograd2 => self.encode_points::<V, 4>(column),
-                Algorithm::Winograd4 => self.encode_points::<V, 6>(column),
+            let Some(layout) = self.filters.compact_layout(self.layout) else {
+                let depth = self.filters.depth();
+                self.for_each_product::<V>(
+                    self.filters.algorithm,
+                    #[inline(always)]
+                    |product, from| {
+                        let to = self.panel.add(product * self.layout.panel_len(depth));
+                        encode_columns::<V>(self.layout, from, depth, to, column);
+                    },
+                );
+                continue;
+            };
+            let has_reversed_taps = self.filters.transposed;
+            let packer =
+                ColumnPacker { layout, start: self.panel.add(column), filters: self.gathered, has_reversed_taps };
+            packer.round::<V>();
+            for &algorithm in layout.algorithms() {
+                let start = layout.scales_start(Some(algorithm));
+                self.for_each_product::<V>(
+                    algorithm,
+                    #[inline(always)]
+                    |product, from| packer.write_scale::<V>(from, start + product * self.layout.panel),
+                );
             }
         }
     }
@@ -182,28 +207,32 @@ impl PanelPacker<'_> {
         }
     }
 
-    /// Encodes each tap of the gathered filters as a vector of columns.
+    /// Calls `consume` with the number of each of an algorithm's products, and its vector of columns for each channel.
     ///
     /// # Safety
-    /// As for [`Self::pack_panel`], and `column` starts a vector within the panel's width.
+    /// As for [`Self::pack_panel`], and the filters have nine taps unless this algorithm is the direct one.
     #[inline(always)]
-    unsafe fn encode_taps<V: Vector>(&self, column: usize) {
-        let depth = self.filters.depth();
-        let taps = self.filters.taps();
-        for tap in 0..taps {
-            let stored_tap = if self.filters.transposed { taps - 1 - tap } else { tap };
-            let from = Strided { start: self.gathered.add(stored_tap * V::LANES), stride: taps * V::LANES };
-            encode_columns::<V>(self.layout, from, depth, self.panel.add(tap * self.layout.panel_len(depth)), column);
+    unsafe fn for_each_product<V: Vector>(&self, algorithm: Algorithm, mut consume: impl FnMut(usize, Strided)) {
+        match algorithm {
+            Algorithm::Direct => {
+                let taps = self.filters.taps();
+                for tap in 0..taps {
+                    let stored_tap = if self.filters.transposed { taps - 1 - tap } else { tap };
+                    consume(tap, Strided { start: self.gathered.add(stored_tap * V::LANES), stride: taps * V::LANES });
+                }
+            }
+            Algorithm::UpsampleConv => self.for_each_point::<V, 3>(consume),
+            Algorithm::Winograd2 => self.for_each_point::<V, 4>(consume),
+            Algorithm::Winograd4 => self.for_each_point::<V, 6>(consume),
         }
     }
 
-    /// Encodes each Winograd point of the gathered filters as a vector of columns, a row of points at a time.
+    /// Transforms the gathered filters a row of Winograd points at a time.
     ///
     /// # Safety
-    /// As for [`Self::pack_panel`]. `column` starts a vector within the panel's width, and `N` is the side of the
-    /// algorithm's input tile.
+    /// As for [`Self::for_each_product`], and `N` is the side of the algorithm's input tile.
     #[inline(always)]
-    unsafe fn encode_points<V: Vector, const N: usize>(&self, column: usize) {
+    unsafe fn for_each_point<V: Vector, const N: usize>(&self, mut consume: impl FnMut(usize, Strided)) {
         let depth = self.filters.depth();
         let matrix = filter_matrix::<N>();
         // Transposed filters have their taps in reverse.
@@ -219,9 +248,7 @@ impl PanelPacker<'_> {
                 }
             }
             for point in 0..N {
-                let from = Strided { start: points.row(point), stride: V::LANES };
-                let to = self.panel.add((row * N + point) * self.layout.panel_len(depth));
-                encode_columns::<V>(self.layout, from, depth, to, column);
+                consume(row * N + point, Strided { start: points.row(point), stride: V::LANES });
             }
         }
     }

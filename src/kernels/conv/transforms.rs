@@ -13,17 +13,31 @@ const INNER: f32 = 2.0 / 3.0;
 const OUTER: f32 = 1.5;
 
 /// G, the matrix that takes three taps to the interpolation points.
+#[inline(always)]
 pub fn filter_matrix<const N: usize>() -> [[f32; 3]; N] {
-    if N == 3 {
-        return std::array::from_fn(|point| [[1.0, 0.0, 0.0], [1.0; 3], [0.0, 0.0, 1.0]][point]);
-    }
+    const { constant_filter_matrix() }
+}
+
+const fn constant_filter_matrix<const N: usize>() -> [[f32; 3]; N] {
     let points: &[f32] = if N == 4 { &[0.0, 1.0, -1.0] } else { &[0.0, INNER, -INNER, OUTER, -OUTER] };
-    std::array::from_fn(|point| {
-        // The last point is infinity, where only the highest tap counts.
-        let Some(&at) = points.get(point) else { return [0.0, 0.0, 1.0] };
-        let divisor: f32 = points.iter().filter(|&&other| other != at).map(|other| at - other).product();
-        [1.0 / divisor, at / divisor, at * at / divisor]
-    })
+    // The last point is infinity, where only the highest tap counts.
+    let mut matrix = [[0.0, 0.0, 1.0]; N];
+    let mut point = 0;
+    while point + 1 < N {
+        let at = points[point];
+        let mut divisor = 1.0;
+        let mut other = 0;
+        while other < points.len() {
+            divisor *= if other == point { 1.0 } else { at - points[other] };
+            other += 1;
+        }
+        matrix[point] = match N {
+            3 => [[1.0, 0.0, 0.0], [1.0; 3]][point],
+            _ => [1.0 / divisor, at / divisor, at * at / divisor],
+        };
+        point += 1;
+    }
+    matrix
 }
 
 /// One row of G g Gᵀ, for a vector of filters whose nine taps are `stride` floats apart.

@@ -228,7 +228,7 @@ impl<const N: usize> Winograd<N> {
         input.read::<A::Vector, N>(
             pixels,
             Accuracy::for_encoding(A::ENCODING),
-            if A::ENCODING.is_scaled() { factors } else { None },
+            factors,
             #[inline(always)]
             |channel, values| {
                 let values = transform_input(values);

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::arithmetic::Arithmetic;
-use super::vector::{Vector, operators};
+use super::vector::{Vector, bit_operations, operators};
 use crate::kernels::layout::{Encoding, Word};
 
 #[derive(Clone, Copy)]
@@ -37,6 +37,14 @@ unsafe impl Vector for Neon {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         vst1q_f32(to, self.0);
+    }
+
+    bit_operations! {
+        shifted_left: |value, bits| Self::from_bits(vshlq_u32(value.bits(), vdupq_n_s32(bits as i32))),
+        shifted_right: |value, bits| Self::from_bits(vshlq_u32(value.bits(), vdupq_n_s32(-(bits as i32)))),
+        masked: |value, mask| Self::from_bits(vandq_u32(value.bits(), vdupq_n_u32(mask))),
+        or: |first, second| Self::from_bits(vorrq_u32(first.bits(), second.bits())),
+        integers_to_floats: |value| Self(vcvtq_f32_s32(vreinterpretq_s32_f32(value.0))),
     }
 
     #[inline(always)]
@@ -94,6 +102,20 @@ unsafe impl Vector for Neon {
     #[inline(always)]
     unsafe fn prefetch_for_write(address: *const u8) {
         asm!("prfm pstl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+impl Neon {
+    #[inline(always)]
+    fn bits(self) -> uint32x4_t {
+        // SAFETY: every aarch64 CPU has NEON, and this touches no memory.
+        unsafe { vreinterpretq_u32_f32(self.0) }
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: uint32x4_t) -> Self {
+        // SAFETY: every aarch64 CPU has NEON, and this touches no memory.
+        Self(unsafe { vreinterpretq_f32_u32(bits) })
     }
 }
 
@@ -201,7 +223,7 @@ unsafe impl Arithmetic for NeonI8 {
 
     #[inline(always)]
     unsafe fn widen(sums: Neon, _part: usize) -> Neon {
-        Neon(vcvtq_f32_s32(vreinterpretq_s32_f32(sums.0)))
+        sums.integers_to_floats()
     }
 
     #[inline(always)]

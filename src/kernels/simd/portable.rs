@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::arithmetic::Arithmetic;
-use super::vector::{Vector, operators};
+use super::vector::{Vector, bit_operations, operators};
 use crate::kernels::layout::{Encoding, Word};
 
 #[derive(Clone, Copy)]
@@ -38,6 +38,14 @@ unsafe impl Vector for Portable {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         to.cast::<[f32; 4]>().write(self.0);
+    }
+
+    bit_operations! {
+        shifted_left: |value, bits| Self(value.0.map(|lane| f32::from_bits(lane.to_bits() << bits))),
+        shifted_right: |value, bits| Self(value.0.map(|lane| f32::from_bits(lane.to_bits() >> bits))),
+        masked: |value, mask| Self(value.0.map(|lane| f32::from_bits(lane.to_bits() & mask))),
+        or: |first, second| Self(lanewise(|a, b| f32::from_bits(a.to_bits() | b.to_bits()))(first.0, second.0)),
+        integers_to_floats: |value| Self(value.0.map(|lane| lane.to_bits() as i32 as f32)),
     }
 
     #[inline(always)]

@@ -91,6 +91,26 @@ pub unsafe trait Vector:
     /// The lanes of both vectors in turn, starting with the first lane of `self`.
     fn interleave(self, other: Self) -> [Self; 2];
 
+    // These four take each lane's bits for an unsigned integer. A shift is by less than 32.
+
+    fn shifted_left(self, bits: u32) -> Self;
+
+    fn shifted_right(self, bits: u32) -> Self;
+
+    fn masked(self, mask: u32) -> Self;
+
+    fn or(self, other: Self) -> Self;
+
+    /// Converts lanes whose bits are `i32` to `f32`.
+    fn integers_to_floats(self) -> Self;
+
+    /// The bits under `mask` of the nearest integer, which is below 2²² in magnitude.
+    #[inline(always)]
+    fn round_to_field(self, mask: u32) -> Self {
+        // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+        (self + self.constant(12_582_912.0)).masked(mask)
+    }
+
     /// Loads at most `count` lanes, and leaves the others zero.
     ///
     /// # Safety
@@ -234,6 +254,33 @@ pub unsafe trait Vector:
         self / (self.constant(1.0) + (self * self.constant(-std::f32::consts::LOG2_E)).exp2(accuracy))
     }
 }
+
+/// Implements the methods of [`Vector`] that work on bits, from an expression for each that touches no memory.
+macro_rules! bit_operations {
+    (
+        shifted_left: |$left:ident, $left_bits:ident| $shifted_left:expr,
+        shifted_right: |$right:ident, $right_bits:ident| $shifted_right:expr,
+        masked: |$masked_value:ident, $mask:ident| $masked:expr,
+        or: |$first:ident, $second:ident| $or:expr,
+        integers_to_floats: |$integers:ident| $floats:expr,
+    ) => {
+        bit_operations!(@one shifted_left, $left, ($left_bits: u32), $shifted_left);
+        bit_operations!(@one shifted_right, $right, ($right_bits: u32), $shifted_right);
+        bit_operations!(@one masked, $masked_value, ($mask: u32), $masked);
+        bit_operations!(@one or, $first, ($second: Self), $or);
+        bit_operations!(@one integers_to_floats, $integers, (), $floats);
+    };
+    (@one $method:ident, $this:ident, ($($argument:ident: $type:ty)?), $body:expr) => {
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $method(self $(, $argument: $type)?) -> Self {
+            let $this = self;
+            // SAFETY: `self` exists, so the CPU supports its type, and the expression touches no memory.
+            unsafe { $body }
+        }
+    };
+}
+pub(super) use bit_operations;
 
 /// Implements `+ - * /` for a register type from four functions of two registers.
 macro_rules! operators {

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::arithmetic::Arithmetic;
-use super::vector::{SplitExponent, Vector, operators};
+use super::vector::{SplitExponent, Vector, bit_operations, operators};
 use crate::kernels::layout::{Encoding, Word};
 
 /// The methods of [`Vector`] that are one intrinsic at either width.
@@ -83,6 +83,14 @@ unsafe impl Vector for Avx2 {
 
     intrinsics!(_mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_max_ps, _mm256_min_ps);
 
+    bit_operations! {
+        shifted_left: |value, bits| Self::from_bits(_mm256_sllv_epi32(value.bits(), _mm256_set1_epi32(bits as i32))),
+        shifted_right: |value, bits| Self::from_bits(_mm256_srlv_epi32(value.bits(), _mm256_set1_epi32(bits as i32))),
+        masked: |value, mask| Self::from_bits(_mm256_and_si256(value.bits(), _mm256_set1_epi32(mask as i32))),
+        or: |first, second| Self::from_bits(_mm256_or_si256(first.bits(), second.bits())),
+        integers_to_floats: |value| Self(_mm256_cvtepi32_ps(value.bits())),
+    }
+
     #[inline(always)]
     fn scale_by_exp2(self, integer: Self) -> Self {
         // SAFETY: `self` exists, so the CPU has these instructions, and they touch no memory.
@@ -140,6 +148,14 @@ unsafe impl Vector for Avx512 {
     }
 
     intrinsics!(_mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps, _mm512_max_ps, _mm512_min_ps);
+
+    bit_operations! {
+        shifted_left: |value, bits| Self::from_bits(_mm512_sllv_epi32(value.bits(), _mm512_set1_epi32(bits as i32))),
+        shifted_right: |value, bits| Self::from_bits(_mm512_srlv_epi32(value.bits(), _mm512_set1_epi32(bits as i32))),
+        masked: |value, mask| Self::from_bits(_mm512_and_si512(value.bits(), _mm512_set1_epi32(mask as i32))),
+        or: |first, second| Self::from_bits(_mm512_or_si512(first.bits(), second.bits())),
+        integers_to_floats: |value| Self(_mm512_cvtepi32_ps(value.bits())),
+    }
 
     #[inline(always)]
     fn split_exponent(self) -> SplitExponent<Self> {
@@ -406,15 +422,6 @@ impl Avx2 {
         Self(_mm256_castsi256_ps(bits))
     }
 
-    /// Converts lanes whose bits are `i32` to `f32`.
-    ///
-    /// # Safety
-    /// The CPU supports `Self`.
-    #[inline(always)]
-    unsafe fn integers_to_floats(self) -> Self {
-        Self(_mm256_cvtepi32_ps(self.bits()))
-    }
-
     /// Rounds the lanes, and stores them as `i16`.
     ///
     /// # Safety
@@ -451,15 +458,6 @@ impl Avx512 {
     #[inline(always)]
     unsafe fn from_bits(bits: __m512i) -> Self {
         Self(_mm512_castsi512_ps(bits))
-    }
-
-    /// Converts lanes whose bits are `i32` to `f32`.
-    ///
-    /// # Safety
-    /// The CPU supports `Self`.
-    #[inline(always)]
-    unsafe fn integers_to_floats(self) -> Self {
-        Self(_mm512_cvtepi32_ps(self.bits()))
     }
 
     /// Rounds the lanes, and stores them as `i16`.

@@ -7,7 +7,9 @@ use proptest::sample::select;
 use super::reference::{self, FeatureMap};
 use super::support::*;
 use crate::kernels::buffer::padded;
-use crate::kernels::conv::{Algorithm, Branch, Conv, Filters, LowRankChange, Output, PackedFilters, UnpackedWeights};
+use crate::kernels::conv::{
+    Algorithm, Branch, Compact, Conv, Filters, LowRankChange, Output, PackedFilters, UnpackedWeights,
+};
 use crate::kernels::engine::{Engine, InstructionSet};
 use crate::kernels::gradient::{ConvImage, GradientTarget};
 use crate::kernels::layout::{Encoding, Word};
@@ -17,13 +19,24 @@ use crate::kernels::layout::{Encoding, Word};
 struct Precision {
     engine: Engine,
     encoding: Option<Encoding>,
+    /// The bits of compact weights.
+    stored_bits: Option<usize>,
 }
 
-/// Each engine with each encoding of weights that it has.
+/// Each engine with each encoding of weights that it has, as panels and in one compact form.
 fn precisions(cache_bytes: usize) -> Vec<Precision> {
     let mut precisions = Vec::new();
     for engine in engines(cache_bytes) {
-        let mut add = |encoding| precisions.push(Precision { engine, encoding });
+        let mut add = |encoding| {
+            precisions.push(Precision { engine, encoding, stored_bits: None });
+            let stored_bits = match encoding {
+                None => Some(16),
+                Some(Encoding::I8) => Some(8),
+                Some(Encoding::F32) => Some(32),
+                _ => return,
+            };
+            precisions.push(Precision { engine, encoding, stored_bits });
+        };
         add(None);
         if engine.layout().encoding == Encoding::I16 {
             add(Some(Encoding::I12));
@@ -40,12 +53,17 @@ fn precisions(cache_bytes: usize) -> Vec<Precision> {
 
 impl Precision {
     fn apply(self, conv: &Conv) -> Conv {
-        Conv { filters: Filters { encoding: self.encoding, ..conv.filters.clone() }, ..conv.clone() }
+        let compact = self.stored_bits.map(|bits| Compact::rounded(bits, conv.filters.kernel));
+        Conv { filters: Filters { encoding: self.encoding, compact, ..conv.filters.clone() }, ..conv.clone() }
     }
 
-    /// The engine with the layout of the layer's products, which sets the tolerance.
+    /// The engine with the coarser of the layer's products and its storage, which sets the tolerance.
     fn product_engine(self, conv: &Conv) -> Engine {
-        self.engine.with_layout(self.apply(conv).filters.layout(self.engine.layout()))
+        let mut layout = self.apply(conv).filters.layout(self.engine.layout());
+        if layout.encoding == Encoding::F32 && self.stored_bits == Some(16) {
+            layout.encoding = Encoding::I16;
+        }
+        self.engine.with_layout(layout)
     }
 }
 
@@ -59,8 +77,10 @@ fn packed(filters: &Filters, engine: Engine, weights: &[f32]) -> Vec<Word> {
 
 /// Runs a layer that keeps the size of its one source, with no prologue and no epilogue.
 fn run_plain(conv: &Conv, precision: Precision, values: &[f32], weights: &[f32]) -> Vec<f32> {
-    let engine = precision.engine;
-    let conv = precision.apply(conv);
+    run_as_stored(&precision.apply(conv), precision.engine, values, weights)
+}
+
+fn run_as_stored(conv: &Conv, engine: Engine, values: &[f32], weights: &[f32]) -> Vec<f32> {
     let weights = packed(&conv.filters, engine, weights);
     let bias = vec![0.0; padded(conv.filters.outputs)];
     let mut out = poisoned(conv.size[0] * conv.size[1] * bias.len());
@@ -194,6 +214,57 @@ proptest! {
             }
             assert_close(precision.product_engine(&conv), &out, &expected);
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(fixed_cases(24, 5))]
+
+    #[test]
+    fn weights_on_a_grid_are_not_rounded_again(
+        (bits, group) in select(&[(2, 16), (4, 16), (4, 32), (5, 32), (6, 16), (8, 32)][..]),
+        groups in 1usize..5,
+        outputs in 1usize..40,
+        used_share in 0.1f64..1.0,
+        seed in 0u32..1000,
+    ) {
+        let inputs = groups * group;
+        let highest = f64::from((1 << bits) - 1) * used_share;
+        let codes = random((outputs, groups, group), seed).mapv(|value| (value.abs() * highest).round());
+        let on_grid = (codes + random((outputs, groups, 1), seed + 1) * highest) * random((outputs, groups, 1), seed + 2);
+        let weights = on_grid.into_shape_with_order((outputs, inputs, 1, 1)).unwrap();
+        let filters = Filters::new(vec![inputs], outputs, [1, 1], false, Algorithm::Direct);
+        let filters = Filters { compact: Some(Compact::on_grid(bits, group)), ..filters };
+        let conv = Conv { filters, stride: [1, 1], padding: [0, 0], size: [1, 5] };
+        let map = random((inputs, 1, 5), seed + 3);
+        let expected = reference::conv(&conv, &map, weights.view());
+        for engine in engines(CACHE_BYTES) {
+            let out = run_as_stored(&conv, engine, &stored(&map), &floats(&weights));
+            assert_close(Precision { engine, encoding: None, stored_bits: Some(16) }.product_engine(&conv), &out, &expected);
+        }
+    }
+}
+
+#[test]
+fn a_wide_layer_in_8_bits_is_right_in_several_bands_and_packs_alike_for_every_algorithm() {
+    let map = random((48, 40, 36), 1);
+    let weights = random((400, 48, 3, 3), 2);
+    let layer = |algorithm| {
+        let filters = Filters::new(vec![48], 400, [3, 3], false, algorithm);
+        let filters = Filters { compact: Some(Compact::rounded(8, [3, 3])), ..filters };
+        Conv { filters, stride: [1, 1], padding: [1, 1], size: [40, 36] }
+    };
+    let expected = stored(&reference::conv(&layer(Algorithm::Direct), &map, weights.view()));
+    let energy: f32 = expected.iter().map(|value| value * value).sum();
+    let weights = floats(&weights);
+    for engine in engines(1 << 12) {
+        let bits =
+            |algorithm| bytemuck::cast_slice::<_, u32>(&packed(&layer(algorithm).filters, engine, &weights)).to_vec();
+        assert!(bits(Algorithm::Direct) == bits(Algorithm::Winograd4));
+        let out = run_as_stored(&layer(Algorithm::Winograd2), engine, &stored(&map), &weights);
+        let error: f32 = out.iter().zip(&expected).map(|(out, expected)| (out - expected).powi(2)).sum();
+        // Rounding uniform weights to 255 steps leaves 48 dB.
+        assert!(10.0 * (energy / error).log10() > 46.0, "{engine:?}");
     }
 }
 

@@ -4,14 +4,14 @@ use anyhow::{Context, Result};
 
 use super::schedule::{Compiled, schedule};
 use super::select::select;
-use super::{activations, sensitivity, single_head};
+use super::{activations, grids, sensitivity, single_head};
 use crate::backend::cpu::graph::Graph;
 use crate::backend::cpu::guard;
 use crate::backend::cpu::operator::matcher::Matcher;
 use crate::bundle::{Component, Signature};
 
 /// A part of the key of a stored program. Raise it when the same graph compiles to another program.
-pub const COMPILER_REVISION: u8 = 7;
+pub const COMPILER_REVISION: u8 = 8;
 
 /// The program for one image of this signature. It reads no weights, and every layer of the graph is still there.
 pub fn compile(component: &Component, signature: &Signature) -> Result<Compiled> {
@@ -36,6 +36,7 @@ pub fn compile_for_inference(component: &Component, signature: &Signature) -> Re
         sensitivity::mark(&mut compiled.program, &weights);
         single_head::fuse(&mut compiled.program);
         activations::fuse(&mut compiled.program);
+        grids::mark(&mut compiled.program, &weights);
         Ok(())
     })?;
     compiled.embed_stock_weights(&weights);

@@ -112,6 +112,10 @@ pub struct Specialisation<'a> {
     pub precision: Precision,
     /// The engine's own encoding at that precision.
     pub encoding: Encoding,
+    /// Whether the precision is `int8` and the CPU has products of bytes.
+    pub multiplies_bytes: bool,
+    /// Whether the pack must be small, and the same for every image size.
+    pub is_lean: bool,
     pub depends_on_image: bool,
     /// Whether it is the network's first or last layer with a kernel larger than 1x1.
     pub is_outermost: bool,

@@ -3,13 +3,15 @@
 use serde::{Deserialize, Serialize};
 use tract_onnx::pb::NodeProto;
 
+use crate::backend::cpu::embedding_table::EmbeddingTable;
 use crate::backend::cpu::graph::{Graph, RESHAPES, int, is};
 use crate::backend::cpu::operand::{MapId, Operand, Order};
 use crate::backend::cpu::operator::backward::Backward;
 use crate::backend::cpu::operator::forward::Forward;
-use crate::backend::cpu::operator::interface::{Operator, Pattern};
+use crate::backend::cpu::operator::interface::{Operator, Pattern, Specialisation};
 use crate::backend::cpu::operator::matcher::{Match, Matcher};
 use crate::backend::cpu::weight::{Constant, Form, Weight};
+use crate::backend::options::Precision;
 use crate::kernels::padded;
 
 /// The table's row for each id.
@@ -39,7 +41,7 @@ impl Pattern for LookupOp {
         }
         let op = Self {
             ids: matcher.input(ids, Order::tokens(1, count)),
-            table: Weight::new(constant, Form::Table(rows * channels)),
+            table: Weight::new(constant, Form::Table(EmbeddingTable { rows, channels, has_16_bits: false })),
         };
         Some(Match {
             name: node.name.clone(),
@@ -75,13 +77,20 @@ impl Operator for LookupOp {
         Some(&self.table)
     }
 
+    fn specialise(&mut self, setting: &Specialisation) {
+        if let Form::Table(table) = &mut self.table.form {
+            table.has_16_bits = setting.is_lean && setting.precision != Precision::F32;
+        }
+    }
+
     fn forward(&self, step: &mut Forward) {
+        let Form::Table(table) = self.table.form else { unreachable!("a lookup's weight is a table") };
         let channels = step.order.channels();
         let ids = step.memory.values(self.ids).iter().step_by(padded(1));
         for (token, &id) in step.values.chunks_exact_mut(padded(channels)).zip(ids) {
             token.fill(0.0);
-            match step.bulk_weight.chunks_exact(channels).nth(id as usize).filter(|_| id >= 0.0) {
-                Some(row) => token[..channels].copy_from_slice(row),
+            match step.bulk_weight.chunks_exact(table.row_len()).nth(id as usize).filter(|_| id >= 0.0) {
+                Some(row) => table.read(row, &mut token[..channels]),
                 // A row that does not exist becomes an error at the network's output.
                 None => token[0] = f32::NAN,
             }

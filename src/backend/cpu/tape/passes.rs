@@ -65,8 +65,14 @@ impl Tape {
         options: &TapeOptions,
     ) -> Result<Self> {
         require!(device.precision != Precision::Int8, Field::Precision, " int8 has no gradients; use half or f32");
-        let target = Target::from_options(device)?;
+        let target = Target::from_options(device, component);
         let engine = target.engine()?;
+        let instructions = target.instructions;
+        require!(
+            device.precision != Precision::Half || engine.layout().encoding.is_scaled(),
+            Field::Precision,
+            " half has gradients only with 16-bit arithmetic, which {instructions} lacks; use f32"
+        );
         let mut compiled = compile(component, signature)?;
         let outputs = border::cut(&mut compiled, signature).context("cannot differentiate this network")?;
         let stored = component.weights()?;

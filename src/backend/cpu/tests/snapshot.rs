@@ -18,13 +18,24 @@ use crate::bundle::{Bundle, BundleWriter, Component, Storage};
 use crate::kernels::{Engine, InstructionSet};
 use crate::progress::Progress;
 
-/// Between them they have every encoding and every panel width.
-const TARGETS: [Target; 5] = [
-    Target { instructions: InstructionSet::Neon, precision: Precision::F32 },
-    Target { instructions: InstructionSet::NeonFp16, precision: Precision::Half },
-    Target { instructions: InstructionSet::NeonFp16, precision: Precision::Int8 },
-    Target { instructions: InstructionSet::Avx2, precision: Precision::Half },
-    Target { instructions: InstructionSet::Avx512Vnni, precision: Precision::Int8 },
+const fn fast(instructions: InstructionSet, precision: Precision) -> Target {
+    Target { instructions, precision, least_lean_weights: usize::MAX }
+}
+
+const fn lean(instructions: InstructionSet, precision: Precision) -> Target {
+    Target { instructions, precision, least_lean_weights: 0 }
+}
+
+/// Between them they have every encoding, every panel width and every storage of unquantised weights.
+const TARGETS: [Target; 8] = [
+    fast(InstructionSet::Neon, Precision::F32),
+    fast(InstructionSet::NeonFp16, Precision::Half),
+    fast(InstructionSet::NeonFp16, Precision::Int8),
+    fast(InstructionSet::Avx2, Precision::Half),
+    fast(InstructionSet::Avx512Vnni, Precision::Int8),
+    lean(InstructionSet::Neon, Precision::Half),
+    lean(InstructionSet::Avx2, Precision::F32),
+    lean(InstructionSet::Avx512Vnni, Precision::Int8),
 ];
 
 #[derive(Clone, PartialEq)]

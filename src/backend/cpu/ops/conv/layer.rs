@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::backend::cpu::operand::MapId;
 use crate::backend::cpu::operator::prologue::Prologue;
 use crate::backend::cpu::weight::{ByChannel, Form, Weight};
-use crate::kernels::{Conv, Filters};
+use crate::kernels::{Compact, Conv, Filters};
 
 /// `(conv(prologue) + biases + residual) * gain`, perhaps rectified.
 #[derive(Debug, Serialize, Deserialize)]
@@ -17,8 +17,11 @@ pub struct ConvOp {
     pub residual: Option<MapId>,
     pub gain: f32,
     pub relu: bool,
-    /// Whether its rounding errors would count for so much that `half` runs it in `f32`.
-    pub is_sensitive: bool,
+    /// Each of these makes its rounding errors count for so much that `half` runs it in `f32`; see `sensitivity.rs`.
+    pub feeds_sharp_attention: bool,
+    pub reads_offset: bool,
+    /// The storage that holds its weights exactly, if they come from a quantised file.
+    pub grid: Option<Compact>,
 }
 
 impl ConvOp {

@@ -27,7 +27,8 @@ impl Operator for ConvOp {
         };
         let inputs: usize = filters.inputs.iter().sum();
         let [height, width] = self.conv.size;
-        format!("{method} {inputs}>{} at {height}x{width}{precision}", filters.outputs)
+        let storage = filters.compact.map_or(String::new(), |format| format!(", from {} bits", format.bits()));
+        format!("{method} {inputs}>{} at {height}x{width}{precision}{storage}", filters.outputs)
     }
 
     fn operations(&self) -> usize {
@@ -83,7 +84,8 @@ impl Operator for ConvOp {
             relu: self.relu,
         };
         let weights = PackedFilters { words: step.bulk_weight, branch: memory.overlay.branch(&self.weights) };
-        self.conv.run(step.engine, step.pool, &input, weights, output, step.scratch);
+        let conv = memory.overlay.conv(&self.weights, &self.conv);
+        conv.run(step.engine, step.pool, &input, weights, output, step.scratch);
     }
 
     fn missing_gradient(&self) -> Option<&'static str> {

@@ -37,7 +37,9 @@ impl Pattern for ConvOp {
             residual: None,
             gain: 1.0,
             relu: false,
-            is_sensitive: false,
+            feeds_sharp_attention: false,
+            reads_offset: false,
+            grid: None,
         };
         let output = match_epilogue(matcher, &mut op, Operand::new(&node.output[0], layer.output_order));
         let name = if node.name.is_empty() { &node.output[0] } else { &node.name };
