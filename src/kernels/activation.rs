@@ -52,6 +52,21 @@ fn step<V: Vector>(x: V) -> V {
     x.constant(1.0).min(x.constant(0.0).max(x * x.constant(1e30)))
 }
 
+/// GELU, for a value that goes into a product of this accuracy.
+#[inline(always)]
+pub(super) fn gelu_value<V: Vector>(x: V, accuracy: Accuracy) -> V {
+    // This is a minimax fit of minus Φ's logit in base 2, over x, as a polynomial in x². It is right to 3e-5 in the result.
+    const LOGIT: [f32; 3] = [0.001_014_482, -0.106_776_73, -2.301_120_5];
+    // The fit turns back further out, where Φ is already 0 or 1.
+    const LARGEST_SQUARE: f32 = 36.0;
+    if accuracy == Accuracy::Full {
+        return gelu(x).value;
+    }
+    let square = x.constant(LARGEST_SQUARE).min(x * x);
+    let slope = square.scaled_add(LOGIT[0], x.constant(LOGIT[1])).mul_add(square, x.constant(LOGIT[2]));
+    x / (x.constant(1.0) + (x * slope).exp2(accuracy))
+}
+
 /// `x Φ(x)`, where Φ is the normal distribution function. Its tail is right to 1e-7 (Abramowitz and Stegun, 7.1.26).
 #[inline(always)]
 fn gelu<V: Vector>(x: V) -> Activated<V> {

@@ -150,8 +150,8 @@ impl Attention {
             if chunk == last_chunk {
                 queries.mask_later_tokens::<A>(chunk * CHUNK, key_count);
             }
-            softmax.update::<A>(queries, key_count, chunk);
-            keys.add_weighted::<A>(chunk, queries);
+            softmax.update::<A>(queries, key_count, chunk, A::ENCODING);
+            keys.add_by_weights::<A>(chunk, queries);
         }
         queries.write_sums::<A>(softmax.denominators.map(f32::recip), out);
         true

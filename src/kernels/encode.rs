@@ -82,12 +82,28 @@ pub unsafe fn encode_columns<V: Vector>(layout: Layout, from: Strided, depth: us
     for row in (0..depth).step_by(2) {
         let even = V::load(from.row(row)) * factor;
         let odd = V::load(from.row(row + 1)) * factor;
-        let to = panel.add(row / 2 * width);
-        if encoding == Encoding::I16 {
-            even.pack_i16_pairs(odd).store(to.add(column));
-        } else {
+        store_row_pair(layout, [even, odd], panel, row, column);
+    }
+}
+
+/// Stores a vector of columns of an even `row` of a panel, and of the next, in 32 or 16 bits. They are already scaled.
+///
+/// # Safety
+/// Both rows lie within the writable `panel`, and `column` starts a vector within its width.
+#[inline(always)]
+pub unsafe fn store_row_pair<V: Vector>(layout: Layout, values: [V; 2], panel: *mut Word, row: usize, column: usize) {
+    let [even, odd] = values;
+    let width = layout.panel;
+    let to = panel.add(layout.encoding.words(row) * width);
+    match layout.encoding {
+        Encoding::I16 => even.pack_i16_pairs(odd).store(to.add(column)),
+        Encoding::F16 => {
             even.store_f16(to.add(column / 2));
             odd.store_f16(to.add((width + column) / 2));
+        }
+        _ => {
+            even.store(to.add(column));
+            odd.store(to.add(width + column));
         }
     }
 }

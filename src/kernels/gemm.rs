@@ -8,6 +8,8 @@ use super::pointer::Strided;
 use super::simd::{Arithmetic, LHS_WORDS, Vector};
 
 const MAX_TILE_ROWS: usize = 8;
+/// The height of the tiles for the rows that are left over.
+const SHORT_TILE_ROWS: usize = 4;
 const CACHE_LINE_BYTES: usize = 4 * CACHE_LINE;
 
 /// Where a [`Gemm`] prefetches next, and how many bytes it advances each time.
@@ -49,19 +51,28 @@ impl Gemm {
             address: self.panel.cast::<u8>().wrapping_add(panel_bytes),
             stride: CACHE_LINE_BYTES.div_ceil(passes.max(1)),
         };
-        let mut first = 0;
-        while first < self.rows {
-            let count = (self.rows - first).min(tile_rows);
-            let mut rows = [self.panel; MAX_TILE_ROWS];
+        // Two short tiles waste less than a whole one and a short one that is half empty.
+        let mut whole_tiles = self.rows / tile_rows;
+        if whole_tiles > 0 && self.rows % tile_rows == 2 && tile_rows + 2 == 2 * SHORT_TILE_ROWS {
+            whole_tiles -= 1;
+        }
+        let mut rows = [self.panel; MAX_TILE_ROWS];
+        for tile in 0..whole_tiles {
             for row in 0..tile_rows {
+                rows[row] = lhs(tile * tile_rows + row);
+            }
+            self.tile::<A>(tile_rows, &rows, tile_rows, self.out.row(tile * tile_rows), &mut prefetch);
+        }
+        let mut first = whole_tiles * tile_rows;
+        while first < self.rows {
+            let count = (self.rows - first).min(SHORT_TILE_ROWS);
+            for row in 0..SHORT_TILE_ROWS {
                 // A partial tile repeats its last row, and does not store the repeats.
                 rows[row] = lhs(first + row.min(count - 1));
             }
-            let out = self.out.row(first);
             match count {
-                1 => self.tile::<A>(1, &rows, count, out, &mut prefetch),
-                2..=4 => self.tile::<A>(4, &rows, count, out, &mut prefetch),
-                _ => self.tile::<A>(tile_rows, &rows, count, out, &mut prefetch),
+                1 => self.tile::<A>(1, &rows, count, self.out.row(first), &mut prefetch),
+                _ => self.tile::<A>(SHORT_TILE_ROWS, &rows, count, self.out.row(first), &mut prefetch),
             }
             first += count;
         }
@@ -110,8 +121,7 @@ impl Gemm {
                                 prefetch.address = prefetch.address.wrapping_add(2 * prefetch.stride);
                             }
                             for row in 0..height {
-                                sums[row][0] = A::accumulate::<$step>(sums[row][0], lhs[row], columns[0]);
-                                sums[row][1] = A::accumulate::<$step>(sums[row][1], lhs[row], columns[1]);
+                                sums[row] = A::accumulate_row::<$step>(sums[row], lhs[row], columns);
                             }
                         }
                     )*};

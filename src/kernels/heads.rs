@@ -21,7 +21,7 @@ pub const MAX_PANEL: usize = 32;
 
 /// `len` rounded up to a depth that the matrix kernel takes in both 32 and 16 bits.
 #[inline(always)]
-const fn gemm_depth(len: usize) -> usize {
+pub const fn gemm_depth(len: usize) -> usize {
     len.next_multiple_of(2 * LHS_WORDS)
 }
 
@@ -278,22 +278,31 @@ impl PackedTokens {
     /// As for [`Self::compute_scores`].
     #[inline(always)]
     pub unsafe fn add_weighted<A: Arithmetic>(self, chunk: usize, panel: TokenPanel) {
-        let PackedChunk { channel_rows, token_count, .. } = self.chunk(panel.position.head, chunk);
+        let token_count = self.chunk(panel.position.head, chunk).token_count;
         let width = A::LAYOUT.panel;
         let depth = gemm_depth(token_count);
         panel.scores.add(token_count * width).write_bytes(0, (depth - token_count) * width);
         if A::ENCODING.is_scaled() {
             for column in (0..width).step_by(A::Vector::LANES) {
                 let scores = Strided { start: panel.scores.add(column), stride: width };
-                encode_columns::<A::Vector>(A::LAYOUT, scores, depth, panel.encoded_scores, column);
+                encode_columns::<A::Vector>(A::LAYOUT, scores, depth, panel.weights::<A>(), column);
             }
         }
+        self.add_by_weights::<A>(chunk, panel);
+    }
+
+    /// [`Self::add_weighted`] for a panel whose [`TokenPanel::weights`] are already encoded.
+    ///
+    /// # Safety
+    /// As for [`Self::compute_scores`].
+    #[inline(always)]
+    pub unsafe fn add_by_weights<A: Arithmetic>(self, chunk: usize, panel: TokenPanel) {
+        let PackedChunk { channel_rows, token_count, .. } = self.chunk(panel.position.head, chunk);
         let gemm = Gemm {
             rows: self.heads.size,
-            depth,
-            // Scores in `f32` already have the layout of a panel.
-            panel: if A::ENCODING.is_scaled() { panel.encoded_scores } else { panel.scores },
-            out: Strided { start: panel.sums, stride: width },
+            depth: gemm_depth(token_count),
+            panel: panel.weights::<A>(),
+            out: Strided { start: panel.sums, stride: A::LAYOUT.panel },
             accumulate: chunk > 0,
             prefetch_next_panel: false,
         };
@@ -363,6 +372,12 @@ impl TokenPanel {
             encode_columns::<A::Vector>(A::LAYOUT, from, gemm_depth(heads.size), encoded_tokens, column);
         }
         Self { heads, position, token_count, scores, sums, encoded_scores, encoded_tokens, temporary }
+    }
+
+    /// The right operand of the weighted sums. Scores in `f32` already have the layout of a panel.
+    #[inline(always)]
+    pub fn weights<A: Arithmetic>(self) -> *mut Word {
+        if A::ENCODING.is_scaled() { self.encoded_scores } else { self.scores }
     }
 
     /// The largest scale of any of the tokens.

@@ -142,7 +142,7 @@ unsafe impl BlockKernel for Direct {
         }
         if purpose.complete::<A>(sums.start) {
             let channels = first_channel..first_channel + channel_count;
-            write_sums::<A::Vector>(args, block, &map_pixels[..pixel_count], channels, sums);
+            write_sums::<A::Vector>(args, block, &map_pixels[..pixel_count], channels, sums, Accuracy::for_encoding(A::ENCODING));
         }
     }
 }
@@ -159,6 +159,7 @@ unsafe fn write_sums<V: Vector>(
     map_pixels: &[usize],
     channels: Range<usize>,
     sums: Strided,
+    accuracy: Accuracy,
 ) {
     let gated = args.conv.filters.gated;
     for channel in (channels.start..channels.end.min(args.epilogue.stride())).step_by(V::LANES) {
@@ -166,7 +167,7 @@ unsafe fn write_sums<V: Vector>(
         for (index, &pixel) in map_pixels.iter().enumerate() {
             let sum = sums.row(index).add(channel - channels.start);
             if gated {
-                writer.write_gated(pixel, V::load(sum), V::load(sum.add(sums.stride / 2)));
+                writer.write_gated(pixel, V::load(sum), V::load(sum.add(sums.stride / 2)), accuracy);
             } else {
                 writer.write(pixel, V::load(sum));
             }

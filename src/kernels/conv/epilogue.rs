@@ -1,10 +1,10 @@
 //! What a convolution does to its result as it writes it: bias, residual, gain, ReLU, statistics.
 
-use crate::kernels::activation::Nonlinearity;
+use crate::kernels::activation::gelu_value;
 use crate::kernels::buffer::{CACHE_LINE, map_len, padded};
 use crate::kernels::norm::{MOMENT_ROWS, Moments};
 use crate::kernels::pointer::SharedMut;
-use crate::kernels::simd::Vector;
+use crate::kernels::simd::{Accuracy, Vector};
 
 /// Where a convolution's result goes: `values = (result + bias + residual) * gain`, perhaps rectified.
 pub struct Output<'a> {
@@ -105,9 +105,9 @@ impl<V: Vector> Writer<'_, V> {
     /// # Safety
     /// As for [`Self::write`], and the bias is twice the stride long, with the gates' biases in its second half.
     #[inline(always)]
-    pub unsafe fn write_gated(&mut self, pixel: usize, result: V, gate: V) {
+    pub unsafe fn write_gated(&mut self, pixel: usize, result: V, gate: V, accuracy: Accuracy) {
         let gate = gate + V::load(self.epilogue.bias.as_ptr().add(self.epilogue.stride + self.channel));
-        self.write_biased(pixel, (result + self.bias) * Nonlinearity::Gelu.evaluate(gate).value);
+        self.write_biased(pixel, (result + self.bias) * gelu_value(gate, accuracy));
     }
 
     /// # Safety

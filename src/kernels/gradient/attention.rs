@@ -11,6 +11,7 @@ use crate::kernels::buffer::padded;
 use crate::kernels::dispatch::dispatch;
 use crate::kernels::engine::Engine;
 use crate::kernels::heads::{CHUNK, Heads, MAX_PANEL, PackedTokens, PanelPosition, TokenMaps, TokenPanel};
+use crate::kernels::layout::Encoding;
 use crate::kernels::pointer::SharedMut;
 use crate::kernels::pool::Pool;
 use crate::kernels::scratch::Scratch;
@@ -193,7 +194,7 @@ impl BackwardArgs<'_> {
         let mut softmax = OnlineSoftmax::new(scale);
         for chunk in 0..keys.chunk_count() {
             let key_count = keys.compute_scores::<A>(chunk, queries);
-            softmax.update::<A>(queries, key_count, chunk);
+            softmax.update::<A>(queries, key_count, chunk, Encoding::F32);
             values.compute_scores::<A>(chunk, output_gradients);
             // The queries' scores go from P to dS. Both still lack the division by the denominator.
             for at in (0..key_count * A::LAYOUT.panel).step_by(A::Vector::LANES) {

@@ -67,6 +67,15 @@ pub unsafe trait Arithmetic {
     /// The CPU supports `Self`, `STEP` is below `Self::STEPS`, and the group that `lhs` came from is still readable.
     unsafe fn accumulate<const STEP: i32>(sums: Self::Vector, lhs: Self::Lhs, rhs: Self::Vector) -> Self::Vector;
 
+    /// [`Self::accumulate`] for both registers of a row of the tile.
+    ///
+    /// # Safety
+    /// As for [`Self::accumulate`].
+    #[inline(always)]
+    unsafe fn accumulate_row<const STEP: i32>(sums: [Self::Vector; 2], lhs: Self::Lhs, rhs: [Self::Vector; 2]) -> [Self::Vector; 2] {
+        [Self::accumulate::<STEP>(sums[0], lhs, rhs[0]), Self::accumulate::<STEP>(sums[1], lhs, rhs[1])]
+    }
+
     /// One of the `WIDENS_TO` parts of `sums`, converted to `f32`.
     ///
     /// # Safety

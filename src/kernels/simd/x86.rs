@@ -224,6 +224,7 @@ macro_rules! integer_products {
         store: $store:ident,
         features: $features:literal,
         accumulate: |$sums:ident, $lhs:ident, $rhs:ident| $accumulate:expr,
+        $(accumulate_row: $accumulate_row:ident,)?
     ) => {
         pub struct $name;
 
@@ -255,6 +256,13 @@ macro_rules! integer_products {
                 $vector::from_bits($accumulate)
             }
 
+            $(
+                #[inline(always)]
+                unsafe fn accumulate_row<const STEP: i32>(sums: [$vector; 2], lhs: *const Word, rhs: [$vector; 2]) -> [$vector; 2] {
+                    $accumulate_row::<STEP>(sums, lhs, rhs)
+                }
+            )?
+
             #[inline(always)]
             unsafe fn widen(sums: $vector, _part: usize) -> $vector {
                 sums.integers_to_floats()
@@ -275,6 +283,35 @@ integer_products! {
     store: store_as_i16,
     features: "avx2,fma",
     accumulate: |sums, lhs, rhs| _mm256_add_epi32(sums, _mm256_madd_epi16(lhs, rhs)),
+    accumulate_row: multiply_add_row,
+}
+
+/// The tile leaves two of AVX2's registers free, which is just enough in this order. Given intrinsics, LLVM regroups the
+/// integer sums and keeps most of them on the stack, which costs a fifth of the speed.
+///
+/// # Safety
+/// The CPU has AVX2, and word `STEP` of `lhs` is readable.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn multiply_add_row<const STEP: i32>(sums: [Avx2; 2], lhs: *const Word, rhs: [Avx2; 2]) -> [Avx2; 2] {
+    let [Avx2(mut left_sums), Avx2(mut right_sums)] = sums;
+    std::arch::asm!(
+        "vbroadcastss {word}, [{lhs} + {offset}]",
+        "vpmaddwd {products}, {word}, {left}",
+        "vpmaddwd {word}, {word}, {right}",
+        "vpaddd {left_sums}, {left_sums}, {products}",
+        "vpaddd {right_sums}, {right_sums}, {word}",
+        lhs = in(reg) lhs,
+        offset = const 4 * STEP,
+        left = in(ymm_reg) rhs[0].0,
+        right = in(ymm_reg) rhs[1].0,
+        left_sums = inout(ymm_reg) left_sums,
+        right_sums = inout(ymm_reg) right_sums,
+        word = out(ymm_reg) _,
+        products = out(ymm_reg) _,
+        options(nostack, readonly, preserves_flags),
+    );
+    [Avx2(left_sums), Avx2(right_sums)]
 }
 
 integer_products! {
@@ -358,6 +395,11 @@ unsafe impl<A: Arithmetic<Vector: I16Lanes>> Arithmetic for I12Weights<A> {
     #[inline(always)]
     unsafe fn accumulate<const STEP: i32>(sums: A::Vector, lhs: A::Lhs, rhs: A::Vector) -> A::Vector {
         A::accumulate::<STEP>(sums, lhs, rhs)
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate_row<const STEP: i32>(sums: [A::Vector; 2], lhs: A::Lhs, rhs: [A::Vector; 2]) -> [A::Vector; 2] {
+        A::accumulate_row::<STEP>(sums, lhs, rhs)
     }
 
     #[inline(always)]
