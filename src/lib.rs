@@ -55,12 +55,15 @@ mod tune;
 /// The user's cache.
 pub mod cache {
     pub use crate::bundle::cache::{file_key, key, recall_path, remember_path};
+    pub use crate::bundle::inventory::bytes;
     pub use crate::pipeline::cache_folders as folders;
+    pub use crate::pipeline::cleaning::{CachedModel, Cleaned, Listing, clean, list};
 }
 
 pub use backend::{Backend, CpuInfo, DeviceOptions, LayerCost, Precision};
 pub use bundle::{
-    ComponentInfo, Defaults, Dim, ElementType, InputPort, Latent, Manifest, Port, Ports, Scope, Text, TextEncoder,
+    ComponentInfo, Defaults, Dim, ElementType, InputPort, Latent, Manifest, OnlyPacked, Port, Ports, Preset, Scope,
+    Text, TextEncoder,
 };
 pub use checkpoint::adapter::Adapter;
 pub use error::{Field, Interrupted, InvalidRequest, Message, NotFinite, Spelling, describe};

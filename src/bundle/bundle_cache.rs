@@ -9,6 +9,7 @@ use super::component_writer::Storage;
 use super::manifest::Manifest;
 use super::opened::Bundle;
 use super::writer::BundleWriter;
+use super::{eviction, inventory};
 use crate::files::{self, PARTIAL};
 use crate::progress::Progress;
 
@@ -83,10 +84,14 @@ impl<'a> BundleCache<'a> {
         if let Some(old) = old {
             check_sources_unchanged(&old, &new)?;
         }
+        inventory::record_stamps(&new)?;
         // The old one goes only now. If its source cannot be had, it may still run from its packs.
         discard(folder)?;
         self.damaged.retain(|damaged| damaged != folder);
-        Ok(writer.finish()?.into_cached())
+        let bundle = writer.finish()?.into_cached();
+        // The new one now claims any packs that it shares with an orphan.
+        eviction::make_room(0, &[]);
+        Ok(bundle)
     }
 }
 

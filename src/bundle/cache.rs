@@ -4,6 +4,7 @@ use std::fmt;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
@@ -14,6 +15,8 @@ pub const LOCK: &str = ".lock";
 pub const BUNDLES: &str = "bundles";
 /// The folder of notes on where the files that pictures were made from lie.
 const PATHS: &str = "paths";
+/// The folder of notes on which model has the weights with a tag.
+const OWNERS: &str = "owners";
 /// The folder of the accurate trajectories that `tune` learns from.
 pub const TRAJECTORIES: &str = "trajectories";
 
@@ -81,6 +84,33 @@ pub fn remove_abandoned(folder: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Keeps other processes from evicting a file while it is open, and dates it for the order of eviction. A cache that
+/// allows neither is no reason to stop.
+pub fn mark_in_use(file: &File) {
+    // A memory card is spared a write for each run.
+    const GRAIN: Duration = Duration::from_secs(60);
+    let _ = file.try_lock_shared();
+    let age = file.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
+    if age.is_none_or(|age| age > GRAIN) {
+        let _ = file.set_modified(SystemTime::now());
+    }
+}
+
+/// The name of the model that last made files from the weights with this tag.
+pub fn recall_owner(tag: &str) -> Option<String> {
+    std::fs::read_to_string(folder().ok()?.join(OWNERS).join(tag)).ok()
+}
+
+/// Only a listing needs the note, so a failure to write it is passed over.
+pub fn remember_owner(tag: &str, model: &str) {
+    if recall_owner(tag).as_deref() != Some(model)
+        && let Ok(owners) = folder().map(|folder| folder.join(OWNERS))
+        && let Ok(_lock) = lock(&owners)
+    {
+        let _ = files::write_bytes(&owners.join(tag), model);
+    }
 }
 
 /// The file that notes the path for a key. A stranger's picture may hold any text as a key.

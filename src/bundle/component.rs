@@ -5,12 +5,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use prost::Message;
 use tract_onnx::pb::{ModelProto, TensorProto};
 
 use super::cache::{self, Damaged};
 use super::manifest::{ComponentInfo, Manifest};
+use super::preset::OnlyPacked;
 use super::{names, onnx, stored_weights};
 use crate::files::{self, FileStamp, MappedFile};
 use crate::tensor::{MappedTensor, TensorMap};
@@ -23,7 +24,9 @@ pub struct Component {
     pub folder: PathBuf,
     pub name: String,
     pub info: ComponentInfo,
-    /// See [`Manifest::is_large`].
+    /// These three are what the manifest says of the whole model.
+    pub model_name: String,
+    pub only_packed: Option<OnlyPacked>,
     pub is_of_large_model: bool,
     /// Whether it was made for the cache, and so can be made again.
     is_cached: bool,
@@ -66,6 +69,8 @@ impl Component {
             folder: folder.into(),
             name: name.into(),
             info: manifest.components[name].clone(),
+            model_name: manifest.name.clone(),
+            only_packed: manifest.only_packed.clone(),
             is_of_large_model: manifest.is_large(),
             is_cached: false,
             files: files.into(),
@@ -158,6 +163,16 @@ impl Component {
 
     /// The weights. They are checked against the manifest's hash on the first call, and when their files have changed.
     pub fn weights(&self) -> Result<TensorMap> {
+        if let Some(OnlyPacked { instructions, precisions }) =
+            self.only_packed.as_ref().filter(|_| self.files.weights.is_none())
+        {
+            bail!(
+                "{} has no weights but its packs, for the CPU back end on {} in {}; they are damaged or do not serve this, so export the model again",
+                self.folder.display(),
+                instructions.join(" and "),
+                precisions.join(" and ")
+            );
+        }
         let initializers = self.stored_graph()?.graph.unwrap_or_default().initializer;
         // A stranger's bundle must not have us read files from elsewhere.
         ensure!(

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::assumption::Assumption;
 use super::names::{self, DECODER, DENOISER, IMAGE, PREDICTION, SAMPLE};
 use super::ports::{self, Port, Ports, Sizes};
+use super::preset::{OnlyPacked, Preset};
 use super::signature::Signature;
 use crate::error::{Field, Message, invalid, message};
 use crate::picture::LONGEST_SIDE;
@@ -54,6 +55,12 @@ pub struct Manifest {
     /// How a model that takes a prompt, or a distilled one, is meant to be sampled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Defaults>,
+    /// The settings that it was exported with.
+    #[serde(default, skip_serializing_if = "Preset::is_empty")]
+    pub preset: Preset,
+    /// Present if it has no weights but its packs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only_packed: Option<OnlyPacked>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) assumed: Vec<Assumption>,
 }
@@ -189,6 +196,8 @@ impl Manifest {
             latent: None,
             text: None,
             defaults: None,
+            preset: Preset::default(),
+            only_packed: None,
             assumed: Vec::new(),
         };
         manifest.set_component(denoiser);

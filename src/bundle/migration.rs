@@ -65,6 +65,8 @@ pub fn upgrade(fields: Map<String, Value>) -> Result<Manifest> {
         sample_shape: old.sample_shape,
         size_multiple: old.size_multiple,
         parameters: old.parameters,
+        preset: Default::default(),
+        only_packed: None,
         weights_hash: old.weights_hash,
         components,
         schedule,

@@ -8,8 +8,11 @@ mod bundle_cache;
 pub mod cache;
 mod component;
 mod component_writer;
+pub mod derived;
+pub mod eviction;
 #[cfg(feature = "download")]
 pub mod hub;
+pub mod inventory;
 mod manifest;
 mod manifest_file;
 mod migration;
@@ -17,6 +20,7 @@ pub mod names;
 pub mod onnx;
 mod opened;
 mod ports;
+mod preset;
 mod signature;
 mod stored_weights;
 pub mod tables;
@@ -30,6 +34,7 @@ pub use component_writer::{ComponentWriter, Storage};
 pub use manifest::{ComponentInfo, Defaults, Latent, Manifest, Text, TextEncoder, WrittenComponent};
 pub use opened::Bundle;
 pub use ports::{Dim, ElementType, InputPort, Port, Ports, Scope};
+pub use preset::{OnlyPacked, Preset};
 pub use signature::{Batch, Input, Output, Signature, TensorSpec, Values};
 #[cfg(feature = "ort")]
 pub use stored_weights::weight_name;

@@ -13,6 +13,7 @@ pub const SECOND_TOKENIZER: &str = "tokenizer_2.json";
 pub const PACKED: &str = "packed";
 /// The folder for the state of a training run.
 pub const TRAINING: &str = "training";
+pub const SOURCES_EXTENSION: &str = "sources";
 
 // Components.
 pub const DENOISER: &str = "denoiser";
@@ -56,7 +57,7 @@ pub fn weights_file(component: &str) -> String {
 
 /// The list of the files outside a cached bundle that a component's weights lie in.
 pub fn sources_file(component: &str) -> String {
-    format!("{component}.sources")
+    format!("{component}.{SOURCES_EXTENSION}")
 }
 
 /// The denoiser's output for a variance head. The names of the head's nodes and tensors start with it too.

@@ -1,7 +1,9 @@
 //! A bundle that has been opened.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
@@ -19,6 +21,8 @@ pub struct Bundle {
     manifest: Manifest,
     file_hashes: BTreeMap<String, String>,
     components: BTreeMap<String, Component>,
+    /// The lock that keeps a cached one from being evicted.
+    lease: Option<Arc<File>>,
 }
 
 impl Bundle {
@@ -37,11 +41,14 @@ impl Bundle {
         let ManifestFile { manifest, files } = stored;
         let open = |name: &String| (name.clone(), Component::open(folder, name, &manifest));
         let components = manifest.components.keys().map(open).collect();
-        Self { folder: folder.into(), manifest, file_hashes: files, components }
+        Self { folder: folder.into(), manifest, file_hashes: files, components, lease: None }
     }
 
     pub(super) fn into_cached(mut self) -> Self {
+        let manifest_file =
+            File::open(self.folder.join(names::MANIFEST)).ok().inspect(cache::mark_in_use).map(Arc::new);
         self.components.values_mut().for_each(Component::mark_cached);
+        self.lease = manifest_file;
         self
     }
 

@@ -63,7 +63,17 @@ impl BundleWriter {
     pub fn write_manifest(&self, manifest: Manifest) -> Result<Bundle> {
         let stored = self.describe(manifest)?;
         stored.write(self.folder())?;
-        Ok(Bundle::new(self.folder(), stored))
+        let bundle = Bundle::new(self.folder(), stored);
+        Ok(if self.storage == Storage::Refer { bundle.into_cached() } else { bundle })
+    }
+
+    /// Deletes the weights, and the lists of the files that they lie in, which hold this machine's paths.
+    pub fn remove_weights(&self, manifest: &Manifest) -> Result<()> {
+        let names = manifest.components.keys().flat_map(|name| [names::weights_file(name), names::sources_file(name)]);
+        for path in names.map(|name| self.folder().join(name)).filter(|path| path.exists()) {
+            std::fs::remove_file(path).with_context(|| files::cannot_write(&self.destination))?;
+        }
+        Ok(())
     }
 
     /// The bundle as it would be with this manifest, whose networks can be run before the manifest is settled.

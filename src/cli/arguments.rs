@@ -41,7 +41,7 @@ pub struct ModelArguments {
 }
 
 /// A colon is part of the name if a file has that name, or if no number follows it.
-fn adapter(argument: PathBuf) -> Adapter {
+pub fn adapter(argument: PathBuf) -> Adapter {
     let with_strength = || {
         let (path, strength) = argument.to_str().filter(|_| !argument.exists())?.rsplit_once(':')?;
         Some(Adapter::new(path).with_strength(strength.parse().ok()?))

@@ -56,11 +56,7 @@ struct Folder {
 
 impl Folder {
     fn measure(path: &Path) -> Self {
-        let files = walkdir::WalkDir::new(path).into_iter().flatten().filter(|entry| entry.file_type().is_file());
-        Self {
-            path: path.display().to_string(),
-            bytes: files.filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum(),
-        }
+        Self { path: path.display().to_string(), bytes: fewstep::cache::bytes(path) }
     }
 }
 

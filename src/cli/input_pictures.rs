@@ -63,8 +63,8 @@ fn follow_photo(photo: &Photo, arguments: &GenerateArguments, model: &Model, req
     let sizing = Sizing {
         area: own_height * own_width,
         multiple: latent.factor,
-        width: arguments.model.width,
-        height: arguments.model.height,
+        width: arguments.model.width.or(manifest.preset.width),
+        height: arguments.model.height.or(manifest.preset.height),
     };
     let ImageSize { width, height } = sizing.for_photo(photo.size());
     request.width = Some(width);

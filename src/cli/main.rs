@@ -4,6 +4,7 @@
 mod animation;
 mod arguments;
 mod bench;
+mod cache;
 mod export;
 #[cfg(feature = "train")]
 mod finetune;
@@ -67,6 +68,9 @@ enum Command {
     Bench(bench::Arguments),
     /// Show a model, this machine's back ends and the caches, or the command that made a picture
     Info(info::Arguments),
+    /// List or clean what fewstep has made from models
+    #[command(subcommand)]
+    Cache(cache::Arguments),
     /// Print a shell's completions
     #[command(
         after_help = "Examples:\n  fewstep completions bash > ~/.local/share/bash-completion/completions/fewstep"
@@ -90,6 +94,7 @@ fn main() -> ExitCode {
         Command::Finetune(arguments) => finetune::run(arguments, &progress, out),
         Command::Bench(arguments) => bench::run(arguments, &progress, out),
         Command::Info(arguments) => info::run(arguments, &progress, out),
+        Command::Cache(arguments) => cache::run(arguments, out),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "fewstep", &mut script);

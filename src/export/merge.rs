@@ -1,4 +1,4 @@
-//! Writing a bundle that has adapters in its weights. Only training needs one, since the back ends apply adapters
+//! Writing a bundle that has adapters in its weights. Only training and exporting need one, since the back ends apply adapters
 //! themselves.
 
 use anyhow::Result;

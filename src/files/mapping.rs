@@ -18,15 +18,20 @@ pub struct MappedFile {
 }
 
 /// What changes when a file is written to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct FileStamp {
     len: u64,
-    modified: Option<SystemTime>,
+    /// In nanoseconds since 1970.
+    modified: Option<i128>,
 }
 
 impl FileStamp {
     pub fn of(metadata: &Metadata) -> Self {
-        Self { len: metadata.len(), modified: metadata.modified().ok() }
+        let since_1970 = |time: SystemTime| match time.duration_since(SystemTime::UNIX_EPOCH) {
+            Ok(after) => after.as_nanos() as i128,
+            Err(before) => -(before.duration().as_nanos() as i128),
+        };
+        Self { len: metadata.len(), modified: metadata.modified().ok().map(since_1970) }
     }
 }
 

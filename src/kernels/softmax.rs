@@ -56,7 +56,8 @@ impl OnlineSoftmax {
                     largest[index] = largest[index].max(A::Vector::load(score(key + index)));
                 }
             }
-            let chunk_maximum = largest[0].max(largest[1]).max(largest[2].max(largest[3])) * A::Vector::splat(self.score_factor);
+            let chunk_maximum =
+                largest[0].max(largest[1]).max(largest[2].max(largest[3])) * A::Vector::splat(self.score_factor);
             let old_maximum = A::Vector::load(maxima);
             let maximum = old_maximum.max(chunk_maximum);
 

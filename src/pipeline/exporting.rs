@@ -1,15 +1,21 @@
 //! Writing a model as a folder that needs nothing outside itself.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::model_files::{Base, ModelFiles};
+use super::loaded;
+use super::model_files::{Base, Change, ModelFiles};
 use super::model_source::ModelSource;
+use super::request::Request;
 use super::schedule_options::ScheduleOptions;
+use super::size::Size;
 use crate::backend::{Precision, cpu, ort};
 use crate::bundle::tables::Tables;
-use crate::bundle::{Bundle, BundleWriter, Manifest, Storage};
+use crate::bundle::{Bundle, BundleWriter, Manifest, OnlyPacked, Preset, Storage};
+use crate::checkpoint::adapter::{Adapter, AdapterSet};
+use crate::error::{Field, require};
+use crate::export::merge_adapters;
 use crate::kernels::InstructionSet;
 use crate::progress::Progress;
 use crate::{family, files};
@@ -19,6 +25,14 @@ use crate::{family, files};
 pub struct ExportOptions {
     /// Changes to its schedule, which are stored.
     pub schedule: ScheduleOptions,
+    /// The size and the settings that it gets as its defaults.
+    pub preset: Preset,
+    /// Adapters to merge into its weights.
+    pub adapters: Vec<Adapter>,
+    /// Another autoencoder, which takes the place of its own.
+    pub vae: Option<PathBuf>,
+    /// Whether to leave out the weights, so that it runs only from its packs.
+    pub only_packed: bool,
     /// The instruction sets to also store the weights for, as the CPU back end reads them.
     pub pack: Vec<InstructionSet>,
     /// Also stores a TensorRT engine for this machine's GPU, for this many images at a time.
@@ -33,6 +47,10 @@ impl Default for ExportOptions {
     fn default() -> Self {
         Self {
             schedule: ScheduleOptions::default(),
+            preset: Preset::default(),
+            adapters: Vec::new(),
+            vae: None,
+            only_packed: false,
             pack: Vec::new(),
             pack_tensorrt: None,
             precisions: vec![Precision::Auto],
@@ -46,8 +64,15 @@ impl Default for ExportOptions {
 pub fn export(model: impl AsRef<Path>, output: impl AsRef<Path>, options: &ExportOptions) -> Result<()> {
     let source = ModelSource::find(model.as_ref())?;
     files::require_free(output.as_ref())?;
-    let writer = BundleWriter::new(output.as_ref(), Storage::Copy)?;
-    let mut manifest = write_components(&source, &writer, &options.progress)?;
+    options.check()?;
+    // Weights that are only packed need not be copied first.
+    let writer = BundleWriter::new(output.as_ref(), if options.only_packed { Storage::Refer } else { Storage::Copy })?;
+    let mut manifest = if options.only_packed || options.vae.is_some() || !options.adapters.is_empty() {
+        write_changed(model.as_ref(), &writer, options)?
+    } else {
+        write_components(&source, &writer, &options.progress)?
+    };
+    options.record_in(&mut manifest)?;
     manifest.check_whole()?;
     options.schedule.apply(&mut manifest)?;
     manifest.note_assumptions(&options.progress);
@@ -58,7 +83,54 @@ pub fn export(model: impl AsRef<Path>, output: impl AsRef<Path>, options: &Expor
     let tuned = if let ModelSource::Bundle(bundle) = &source { bundle } else { &staged };
     Tables::new(tuned, tuned.manifest().sample_shape, &tuned.manifest().schedule).copy_to(staged.folder())?;
     pack(&staged, options)?;
+    if options.only_packed {
+        writer.remove_weights(staged.manifest())?;
+    }
     writer.finish().map(drop)
+}
+
+impl ExportOptions {
+    fn check(&self) -> Result<()> {
+        let has_only_cpu_packs = !self.pack.is_empty() && !self.precisions.is_empty() && self.pack_tensorrt.is_none();
+        require!(
+            !self.only_packed || has_only_cpu_packs,
+            "a bundle without weights needs ",
+            Field::ExportPack,
+            ", and cannot run on TensorRT"
+        );
+        let Preset { steps, sampler, cfg_scale, .. } = self.preset;
+        Request { steps, sampler: sampler.unwrap_or_default(), cfg_scale, ..Default::default() }.check()
+    }
+
+    /// Refuses the settings that this model could not run with.
+    fn record_in(&self, manifest: &mut Manifest) -> Result<()> {
+        manifest.preset = self.preset.or(&manifest.preset);
+        Size::usual(manifest)?;
+        loaded::check_cfg_scale(family::of(manifest)?, manifest.preset.cfg_scale)?;
+        if self.only_packed {
+            let reads_codes = manifest.latent.as_ref().is_some_and(|latent| latent.is_quantised);
+            require!(!reads_codes, "this model's decoder looks up codes in its weights, so they cannot be left out");
+            manifest.only_packed = Some(OnlyPacked {
+                instructions: self.pack.iter().map(InstructionSet::to_string).collect(),
+                precisions: self.precisions.iter().map(Precision::to_string).collect(),
+            });
+        }
+        Ok(())
+    }
+}
+
+/// Starts from the model's bundle in the cache.
+fn write_changed(model: &Path, writer: &BundleWriter, options: &ExportOptions) -> Result<Manifest> {
+    let progress = &options.progress;
+    let changes = options.vae.clone().map(Change::Autoencoder).into_iter().collect();
+    ModelFiles::open(Base::Model(model.into()), changes, progress)?.read(progress, |base| {
+        base.check_weights()?;
+        let none = AdapterSet::default();
+        let manifest =
+            merge_adapters(base, &none.with(&options.adapters, Field::Adapters, base, &none, progress)?, writer)?;
+        writer.keep_rest(base, &manifest)?;
+        Ok(manifest)
+    })
 }
 
 fn write_components(source: &ModelSource, writer: &BundleWriter, progress: &Progress) -> Result<Manifest> {
@@ -83,7 +155,7 @@ fn write_components(source: &ModelSource, writer: &BundleWriter, progress: &Prog
 fn pack(bundle: &Bundle, options: &ExportOptions) -> Result<()> {
     let manifest = bundle.manifest();
     for component in bundle.components() {
-        let signature = manifest.signature(&component.name, manifest.sample_shape)?;
+        let signature = manifest.signature(&component.name, Size::usual(manifest)?.sample_shape)?;
         for &precision in &options.precisions {
             for &instructions in &options.pack {
                 cpu::pack_into_bundle(component, &signature, instructions, precision, &options.progress)?;

@@ -9,7 +9,7 @@ use super::options::LoadOptions;
 use super::size::Size;
 use super::{adapters, embeddings};
 use crate::bundle::tables::Tables;
-use crate::bundle::{Assumption, Defaults, Manifest};
+use crate::bundle::{Assumption, Defaults, Manifest, eviction};
 use crate::checkpoint::adapter::AdapterSet;
 use crate::checkpoint::embedding::Embedding;
 use crate::error::{Field, InvalidRequest, require};
@@ -39,6 +39,13 @@ pub fn requested_schedule(config: ScheduleConfig) -> Result<Schedule> {
     Ok(Schedule::new(config).map_err(|error| InvalidRequest(error.to_string().into()))?)
 }
 
+pub fn check_cfg_scale(family: &dyn Family, scale: Option<f64>) -> Result<()> {
+    let Some(scale) = scale else { return Ok(()) };
+    require!(family.takes_prompt(), Field::CfgScale, " needs a model that takes a prompt, which this one does not");
+    require!((0.0..=100.0).contains(&scale), Field::CfgScale, " is {scale}, but must be from 0 to 100");
+    Ok(())
+}
+
 /// What the options change in a model's files.
 pub fn changes(options: &LoadOptions) -> Vec<Change> {
     // A ControlNet must fit the autoencoder, so that comes first.
@@ -49,6 +56,7 @@ pub fn changes(options: &LoadOptions) -> Vec<Change> {
 impl LoadedModel {
     pub fn open(base: Base, options: &LoadOptions) -> Result<Self> {
         options.device.check()?;
+        eviction::stated_limit()?;
         if let Some(folder) = &options.lora_dir {
             require!(folder.is_dir(), Field::LoraDir, " is ", folder.display(), ", which is not a folder");
         }
@@ -56,8 +64,7 @@ impl LoadedModel {
         let mut settings = files.bundle().manifest().clone();
         settings.check_whole()?;
         options.schedule.apply(&mut settings)?;
-        let size =
-            Size::of_sample(&settings, settings.sample_shape).resized(&settings, options.width, options.height)?;
+        let size = Size::usual(&settings)?.resized(&settings, options.width, options.height)?;
         let family = family::of(&settings)?;
         let schedule = requested_schedule(settings.schedule.clone())?;
         settings.note_assumptions(&options.progress);
@@ -121,12 +128,13 @@ impl LoadedModel {
 
     /// The guidance scale in use, if the model takes a prompt. Up to 1 there is no guidance, as in diffusers.
     pub fn cfg_scale(&self, wanted: Option<f64>, sampler: Sampler) -> Result<Option<f64>> {
+        check_cfg_scale(self.family, wanted)?;
         if !self.family.takes_prompt() {
-            require!(wanted.is_none(), Field::CfgScale, " needs a model that takes a prompt, which this one does not");
             return Ok(None);
         }
-        let scale = wanted.unwrap_or_else(|| self.defaults(sampler).unwrap_or_default().cfg_scale);
-        require!((0.0..=100.0).contains(&scale), Field::CfgScale, " is {scale}, but must be from 0 to 100");
+        let stated = wanted.or(self.manifest().preset.cfg_scale);
+        let scale = stated.unwrap_or_else(|| self.defaults(sampler).unwrap_or_default().cfg_scale);
+        check_cfg_scale(self.family, Some(scale))?;
         Ok(Some(scale.max(1.0)))
     }
 }

@@ -4,6 +4,7 @@
 mod adapters;
 mod array_serde;
 mod bench;
+pub mod cleaning;
 mod conditioning;
 mod custom;
 mod embeddings;

@@ -165,8 +165,12 @@ impl Session {
         if let Some(defaults) = self.model.defaults(Sampler::Auto).filter(|_| request.image.is_some()) {
             defaults.check_takes_image()?;
         }
-        let cfg_scale = self.model.cfg_scale(request.cfg_scale, request.sampler)?;
-        let ChosenSampler { planned, solver_key } = self.choose_sampler(request.sampler_config(), cfg_scale)?;
+        let preset = &self.model.manifest().preset;
+        let mut config = request.sampler_config();
+        config.steps = config.steps.or(preset.steps);
+        config.sampler = preset.sampler.filter(|_| config.sampler == Sampler::Auto).unwrap_or(config.sampler);
+        let cfg_scale = self.model.cfg_scale(request.cfg_scale, config.sampler)?;
+        let ChosenSampler { planned, solver_key } = self.choose_sampler(config, cfg_scale)?;
         let variances = planned.config.variance.map(|variance| self.variances(variance, cfg_scale)).transpose()?;
         self.check_pictures(request)?;
         let prompts = self.prepare_prompts(&[prompt.as_deref()], request, cfg_scale)?;

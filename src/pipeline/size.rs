@@ -21,6 +21,13 @@ impl Size {
         Self { sample_shape, image_shape: manifest.image_shape(sample_shape) }
     }
 
+    /// The one that the model was exported with, or else trained at.
+    pub fn usual(manifest: &Manifest) -> Result<Self> {
+        let trained =
+            Self { sample_shape: manifest.sample_shape, image_shape: manifest.image_shape(manifest.sample_shape) };
+        trained.resized(manifest, manifest.preset.width, manifest.preset.height)
+    }
+
     /// This size, with the sides changed that are given.
     pub fn resized(self, manifest: &Manifest, width: Option<usize>, height: Option<usize>) -> Result<Self> {
         let [image_channels, usual_height, usual_width] = self.image_shape;

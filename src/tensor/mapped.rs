@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::dtype::{CHUNK, DType};
 use super::layout::Layout;
+use super::summaries::{self, Summary};
 use crate::files::MappedFile;
 
 #[derive(Clone, Debug)]
@@ -15,14 +16,6 @@ pub struct MappedTensor {
     layout: Layout,
     shape: Vec<usize>,
     summary: OnceLock<Summary>,
-}
-
-/// What one pass over a tensor's values finds.
-#[derive(Clone, Copy, Debug)]
-pub struct Summary {
-    /// The BLAKE3 of the values as `f32`.
-    pub hash: blake3::Hash,
-    pub is_finite: bool,
 }
 
 impl MappedTensor {
@@ -160,19 +153,21 @@ impl MappedTensor {
 
     /// Reads all the values on the first call, in little memory.
     pub fn summary(&self) -> Summary {
-        *self.summary.get_or_init(|| {
-            let mut hasher = blake3::Hasher::new();
-            let mut is_finite = true;
-            let mut buffer = [0.0; CHUNK];
-            for first in (0..self.len()).step_by(CHUNK) {
-                let values = &mut buffer[..CHUNK.min(self.len() - first)];
-                self.decode_part(first, values);
-                hasher.update(bytemuck::cast_slice(values));
-                is_finite &= all_finite(values);
-            }
-            self.file.release();
-            Summary { hash: hasher.finalize(), is_finite }
-        })
+        *self.summary.get_or_init(|| summaries::recall_or(&self.file, &self.bytes, &self.layout, || self.summarise()))
+    }
+
+    fn summarise(&self) -> Summary {
+        let mut hasher = blake3::Hasher::new();
+        let mut is_finite = true;
+        let mut buffer = [0.0; CHUNK];
+        for first in (0..self.len()).step_by(CHUNK) {
+            let values = &mut buffer[..CHUNK.min(self.len() - first)];
+            self.decode_part(first, values);
+            hasher.update(bytemuck::cast_slice(values));
+            is_finite &= all_finite(values);
+        }
+        self.file.release();
+        Summary { hash: hasher.finalize(), is_finite }
     }
 }
 

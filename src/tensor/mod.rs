@@ -9,6 +9,7 @@ mod map;
 mod mapped;
 mod plain;
 mod quantised;
+mod summaries;
 
 pub use dtype::DType;
 pub use hash::WeightsHash;

@@ -9,8 +9,8 @@ use anyhow::Result;
 
 use super::guided_model::{GROUP_SIZE, GuidedModel};
 use super::trajectory_file::TrajectoryFile;
-use crate::bundle::cache;
 use crate::bundle::tables::MOST_FITTED_STEPS;
+use crate::bundle::{cache, derived};
 use crate::process::{Level, Spacing};
 use crate::progress::Stage;
 use crate::sampler::{Executor, Generator, Plan, Sampler, SamplerConfig};
@@ -146,5 +146,6 @@ fn cache_key(model: &mut GuidedModel) -> Result<String> {
     let graph = model.session.bundle().denoiser().graph_bytes()?;
     let sampling = format!("{precision} {STEPS} {:?} {:?}", model.session.sample_shape(), model.schedule().config());
     let guidance = format!("{:?} {}", model.cfg_scale, model.conditioning_key());
-    Ok(cache::key(&[weights.join(" ").as_bytes(), &graph, sampling.as_bytes(), guidance.as_bytes()]))
+    let key = cache::key(&[weights.join(" ").as_bytes(), &graph, sampling.as_bytes(), guidance.as_bytes()]);
+    Ok(derived::name(model.session.bundle().denoiser(), &key))
 }

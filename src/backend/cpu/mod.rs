@@ -21,6 +21,7 @@ mod overlay;
 mod pack;
 mod packed;
 mod program;
+mod program_store;
 mod runner;
 mod step;
 mod store;

@@ -9,6 +9,7 @@ use super::adapt::OverlayRequest;
 use super::compile::Compiled;
 use super::executor::{Executor, lock};
 use super::overlay::Overlay;
+use super::program_store;
 use super::runner::{self, Runner};
 use super::store::{self, Checking, PackRequest};
 use super::target::Target;
@@ -82,7 +83,7 @@ impl CpuNetwork {
     fn start(setup: Setup, checking: Checking, progress: &Progress) -> Result<Self> {
         let Setup { ref component, ref signature, ref pool, target, low_memory, .. } = setup;
         let engine = target.engine()?;
-        let Compiled { mut program, model } = store::program(component, signature)?;
+        let Compiled { mut program, model } = program_store::program(component, signature)?;
         let request = PackRequest { component, target, low_memory, checking, pool, progress };
         let mut weights = store::packed_weights(&request, &mut program)?;
         let executor = Arc::new(Mutex::new(Executor::new(program, weights.clone(), engine, pool, low_memory)?));
@@ -201,7 +202,7 @@ impl Network for CpuNetwork {
         let Setup { signature, target, pool, .. } = &self.setup;
         let request = OverlayRequest { component, changes, engine: target.engine()?, pool, progress };
         if self.stock_weights.iter().any(|name| changes.affects(name) || self.changes.affects(name)) {
-            let mut model = store::program(component, signature)?.model;
+            let mut model = program_store::program(component, signature)?.model;
             request.merge_stock_weights(&mut model)?;
             self.runner = Runner::new(model, signature, Some(&self.executor))?;
         }

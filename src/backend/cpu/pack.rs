@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
+use std::sync::mpsc::SyncSender;
 
 use anyhow::{Context, Result, ensure};
 use ndarray::{ArrayView2, ShapeBuilder};
@@ -10,12 +11,12 @@ use ndarray::{ArrayView2, ShapeBuilder};
 use super::embedding_table::EmbeddingTable;
 use super::guard;
 use super::operator::parameters::{Parameters, constant_values, current_values};
-use super::packed::{self, HEADER_BYTES, PackBytes, PackWriter, PackedWeights};
+use super::packed::{self, HEADER_BYTES, PackBytes, PackedWeights, PageSender};
 use super::program::Program;
 use super::target::Target;
 use super::weight::{self, Form, Projection, Weight};
 use crate::backend::threads::SharedPool;
-use crate::bundle::{Component, cache};
+use crate::bundle::{Component, cache, derived};
 use crate::kernels::{Engine, Filters, Layout, Panels, UnpackedWeights, padded};
 use crate::progress::{Progress, Stage};
 use crate::tensor::{MappedTensor, TensorMap};
@@ -23,6 +24,8 @@ use crate::tensor::{MappedTensor, TensorMap};
 /// A part of the key of a pack. Raise it when the same program and layout pack to other bytes, or get another key.
 /// Packs of earlier versions are then deleted from the cache.
 pub const LAYOUT_VERSION: u8 = 6;
+/// The huge pages that may wait to be written.
+const PAGES_IN_FLIGHT: usize = 16;
 const MAGIC: &str = "fewstep pack ";
 
 /// Whether a file is a pack that only an earlier release reads.
@@ -42,6 +45,7 @@ pub struct Pack<'a> {
     /// What packs it. The portable one has no fused multiply-add, so its last bits differ from the native one's.
     pub engine: Engine,
     key: String,
+    pub file_name: String,
     words: usize,
     /// Those of one evaluation.
     operations: usize,
@@ -59,11 +63,8 @@ impl<'a> Pack<'a> {
         let contents = serde_json::to_vec(&(layout, identities))?;
         let key = cache::key(&[&[LAYOUT_VERSION], component.info.weights_hash.as_bytes(), &contents]);
         let operations = program.steps.iter().map(|step| step.op.operations()).sum();
-        Ok(Self { weights, layout, engine: Engine::for_packing(layout), key, words, operations })
-    }
-
-    pub fn file_name(&self) -> String {
-        format!("{}-{}.pack", self.layout, self.key)
+        let file_name = derived::name(component, &format!("{layout}-{key}.pack"));
+        Ok(Self { weights, layout, engine: Engine::for_packing(layout), key, file_name, words, operations })
     }
 
     pub fn file_len(&self) -> usize {
@@ -89,11 +90,25 @@ impl<'a> Pack<'a> {
 
     /// Converts one tensor at a time and packs a few panels at a time, so memory does not grow with the model.
     pub fn write(&self, stored: &TensorMap, pool: &SharedPool, to: &mut dyn Write, progress: &Progress) -> Result<()> {
+        // Writing takes as long as reading and balancing, so another thread does that meanwhile.
+        let (sender, pages) = std::sync::mpsc::sync_channel(PAGES_IN_FLIGHT);
+        std::thread::scope(|scope| {
+            let packing =
+                std::thread::Builder::new().spawn_scoped(scope, || self.pack(stored, pool, sender, progress))?;
+            let written = packed::write_pages(pages, to);
+            let packed = packing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            // A failed write ends the packing too, and says more.
+            written?;
+            packed
+        })
+    }
+
+    fn pack(&self, stored: &TensorMap, pool: &SharedPool, to: SyncSender<Vec<u8>>, progress: &Progress) -> Result<()> {
         let mut packer = Packer {
             layout: self.layout,
             engine: self.engine,
             pool,
-            writer: PackWriter::new(to, self.header()),
+            writer: PageSender::new(to, self.header()),
             words: Vec::new(),
             scratch: Vec::new(),
         };
@@ -111,7 +126,7 @@ struct Packer<'a> {
     layout: Layout,
     engine: Engine,
     pool: &'a SharedPool,
-    writer: PackWriter<'a>,
+    writer: PageSender,
     /// Packed words on their way to the writer.
     words: Vec<f32>,
     scratch: Vec<f32>,

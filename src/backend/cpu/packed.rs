@@ -4,6 +4,7 @@ use std::io::Write;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, SendError, SyncSender};
 
 use memmap2::Mmap;
 
@@ -30,39 +31,41 @@ pub fn file_len(words: usize) -> usize {
     contents + SUM_BYTES * contents.div_ceil(BLOCK_BYTES)
 }
 
-pub struct PackWriter<'a> {
-    to: &'a mut dyn Write,
-    pending: Vec<u8>,
-    sums: Vec<u8>,
+/// Cuts a pack's header and weights into huge pages, for [`write_pages`].
+pub struct PageSender {
+    to: SyncSender<Vec<u8>>,
+    page: Vec<u8>,
 }
 
-impl<'a> PackWriter<'a> {
-    pub fn new(to: &'a mut dyn Write, header: String) -> Self {
-        Self { to, pending: header.into(), sums: Vec::new() }
+impl PageSender {
+    pub fn new(to: SyncSender<Vec<u8>>, header: String) -> Self {
+        Self { to, page: header.into() }
     }
 
-    pub fn put(&mut self, words: &[f32]) -> std::io::Result<()> {
+    pub fn put(&mut self, words: &[f32]) -> Result<(), SendError<Vec<u8>>> {
         let mut bytes: &[u8] = bytemuck::cast_slice(words);
-        while let Some((first, rest)) = bytes.split_at_checked(HUGE_PAGE_BYTES - self.pending.len()) {
-            self.pending.extend(first);
-            self.write_pending()?;
+        while let Some((first, rest)) = bytes.split_at_checked(HUGE_PAGE_BYTES - self.page.len()) {
+            self.page.extend(first);
+            self.to.send(std::mem::replace(&mut self.page, Vec::with_capacity(HUGE_PAGE_BYTES)))?;
             bytes = rest;
         }
-        self.pending.extend(bytes);
+        self.page.extend(bytes);
         Ok(())
     }
 
-    fn write_pending(&mut self) -> std::io::Result<()> {
-        self.sums.extend(self.pending.chunks(BLOCK_BYTES).flat_map(checksum::fast));
-        self.to.write_all(&self.pending)?;
-        self.pending.clear();
-        Ok(())
+    pub fn finish(self) -> Result<(), SendError<Vec<u8>>> {
+        self.to.send(self.page)
     }
+}
 
-    pub fn finish(mut self) -> std::io::Result<()> {
-        self.write_pending()?;
-        self.to.write_all(&self.sums)
+/// Writes the pages as they come, and then their blocks' checksums.
+pub fn write_pages(pages: Receiver<Vec<u8>>, to: &mut dyn Write) -> std::io::Result<()> {
+    let mut sums = Vec::new();
+    for page in pages {
+        sums.extend(page.chunks(BLOCK_BYTES).flat_map(checksum::fast));
+        to.write_all(&page)?;
     }
+    to.write_all(&sums)
 }
 
 /// The contents of a pack.

@@ -1,6 +1,7 @@
 //! An instruction set at a precision.
 
 use anyhow::{Context, Result};
+use strum::VariantArray;
 
 use super::operator::interface::Specialisation;
 use super::program::Program;
@@ -37,13 +38,25 @@ impl Target {
             Precision::Auto => Precision::F32,
             asked => asked,
         };
-        let least_lean_weights = if component.is_of_large_model { LEAST_LEAN_WEIGHTS } else { usize::MAX };
+        let least_lean_weights = match component.only_packed {
+            // No other pack can be made for another size.
+            Some(_) => 0,
+            None if component.is_of_large_model => LEAST_LEAN_WEIGHTS,
+            None => usize::MAX,
+        };
         Self { instructions, precision, least_lean_weights }
     }
 
-    /// The target that the options choose on this CPU.
+    /// The target that the options choose on this CPU. What they leave open follows a bundle that has only packs.
     pub fn from_options(options: &DeviceOptions, component: &Component) -> Self {
-        Self::new(options.instructions.unwrap_or_else(InstructionSet::best), options.precision, component)
+        let packed = component.only_packed.as_ref();
+        let is_packed =
+            |set: &InstructionSet| packed.is_some_and(|packed| packed.instructions.contains(&set.to_string()));
+        let best = || InstructionSet::available().into_iter().rfind(is_packed).unwrap_or_else(InstructionSet::best);
+        let usual =
+            packed.and_then(|packed| packed.precisions.first()).filter(|_| options.precision == Precision::Auto);
+        let usual = Precision::VARIANTS.iter().copied().find(|precision| usual == Some(&precision.to_string()));
+        Self::new(options.instructions.unwrap_or_else(best), usual.unwrap_or(options.precision), component)
     }
 
     fn computes_in_half(self) -> bool {

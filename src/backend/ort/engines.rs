@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::bundle::names::PACKED;
-use crate::bundle::{Component, cache};
+use crate::bundle::{Component, cache, derived};
 use crate::error::{Field, message};
 use crate::files::{self, checksum};
 
@@ -23,7 +23,7 @@ pub struct EngineFolder {
 /// The folder's name. ONNX Runtime names the files within it by GPU and TensorRT version.
 pub fn folder_name(component: &Component, settings: &str) -> Result<String> {
     let key = cache::key(&[component.info.weights_hash.as_bytes(), &component.graph_bytes()?, settings.as_bytes()]);
-    Ok(format!("tensorrt-{key}"))
+    Ok(derived::name(component, &format!("tensorrt-{key}")))
 }
 
 /// The checksum of the engines in a folder. The timings beside them are written again at each start.

@@ -142,7 +142,14 @@ unsafe impl BlockKernel for Direct {
         }
         if purpose.complete::<A>(sums.start) {
             let channels = first_channel..first_channel + channel_count;
-            write_sums::<A::Vector>(args, block, &map_pixels[..pixel_count], channels, sums, Accuracy::for_encoding(A::ENCODING));
+            write_sums::<A::Vector>(
+                args,
+                block,
+                &map_pixels[..pixel_count],
+                channels,
+                sums,
+                Accuracy::for_encoding(A::ENCODING),
+            );
         }
     }
 }

@@ -72,7 +72,11 @@ pub unsafe trait Arithmetic {
     /// # Safety
     /// As for [`Self::accumulate`].
     #[inline(always)]
-    unsafe fn accumulate_row<const STEP: i32>(sums: [Self::Vector; 2], lhs: Self::Lhs, rhs: [Self::Vector; 2]) -> [Self::Vector; 2] {
+    unsafe fn accumulate_row<const STEP: i32>(
+        sums: [Self::Vector; 2],
+        lhs: Self::Lhs,
+        rhs: [Self::Vector; 2],
+    ) -> [Self::Vector; 2] {
         [Self::accumulate::<STEP>(sums[0], lhs, rhs[0]), Self::accumulate::<STEP>(sums[1], lhs, rhs[1])]
     }
 

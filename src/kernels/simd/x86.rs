@@ -398,7 +398,11 @@ unsafe impl<A: Arithmetic<Vector: I16Lanes>> Arithmetic for I12Weights<A> {
     }
 
     #[inline(always)]
-    unsafe fn accumulate_row<const STEP: i32>(sums: [A::Vector; 2], lhs: A::Lhs, rhs: [A::Vector; 2]) -> [A::Vector; 2] {
+    unsafe fn accumulate_row<const STEP: i32>(
+        sums: [A::Vector; 2],
+        lhs: A::Lhs,
+        rhs: [A::Vector; 2],
+    ) -> [A::Vector; 2] {
         A::accumulate_row::<STEP>(sums, lhs, rhs)
     }
 

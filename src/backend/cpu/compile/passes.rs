@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 
+use super::findings::Findings;
 use super::schedule::{Compiled, schedule};
 use super::select::select;
-use super::{activations, grids, sensitivity, single_head};
+use super::{activations, single_head};
 use crate::backend::cpu::graph::Graph;
 use crate::backend::cpu::guard;
 use crate::backend::cpu::operator::matcher::Matcher;
@@ -28,17 +29,25 @@ pub fn compile(component: &Component, signature: &Signature) -> Result<Compiled>
     })
 }
 
+pub struct ForInference {
+    pub compiled: Compiled,
+    /// What has been learnt from the weights, if they had to be read.
+    pub new_findings: Option<Findings>,
+}
+
 /// [`compile`], with layers joined in ways that have no gradients, and with the weights that tract reads in its graph.
-pub fn compile_for_inference(component: &Component, signature: &Signature) -> Result<Compiled> {
+pub fn compile_for_inference(
+    component: &Component,
+    signature: &Signature,
+    known: Option<Findings>,
+) -> Result<ForInference> {
     let mut compiled = compile(component, signature)?;
-    let weights = component.weights()?;
+    let is_known = known.is_some_and(|known| known.apply(&mut compiled).is_some());
+    let weights = (!is_known).then(|| component.weights()).transpose()?;
     guard::own_code(|| {
-        sensitivity::mark(&mut compiled.program, &weights);
+        let new_findings = weights.map(|weights| Findings::examine(&mut compiled, &weights));
         single_head::fuse(&mut compiled.program);
         activations::fuse(&mut compiled.program);
-        grids::mark(&mut compiled.program, &weights);
-        Ok(())
-    })?;
-    compiled.embed_stock_weights(&weights);
-    Ok(compiled)
+        Ok(ForInference { compiled, new_findings })
+    })
 }

@@ -31,7 +31,7 @@ fn mark_readers_of_offsets(program: &mut Program, stored: &TensorMap) {
         let inputs = step.op.prologue().map_or_else(|| step.op.inputs(), |prologue| prologue.sources.clone());
         let reads_offset = has_own_offset || inputs.iter().any(|&map| has_offset[map]);
         match &mut step.op {
-            Op::Conv(op) => op.reads_offset = reads_offset,
+            Op::Conv(op) => op.traits.reads_offset = reads_offset,
             _ => has_offset[step.output] = reads_offset,
         }
     }
@@ -65,7 +65,7 @@ fn mark_before_sharp_attention(program: &mut Program, stored: &TensorMap) {
     let last = (0..program.steps.len()).rfind(is_sharp).unwrap_or(0);
     for step in &mut program.steps[..last] {
         if let Op::Conv(op) = &mut step.op {
-            op.feeds_sharp_attention = true;
+            op.traits.feeds_sharp_attention = true;
         }
     }
 }

@@ -66,7 +66,7 @@ fn listing(Compiled { program, model }: &Compiled) -> Result<String> {
 
 impl Snapshot {
     fn take(bundle: &Bundle, component: &Component) -> Result<Self> {
-        let compiled = compile_for_inference(component, &signature(bundle, &component.name))?;
+        let compiled = compile_for_inference(component, &signature(bundle, &component.name), None)?.compiled;
         let serialised = serde_json::to_vec(&compiled.program)?;
         let pool = SharedPool::new(2);
         let mut packs = BTreeMap::new();
@@ -77,7 +77,7 @@ impl Snapshot {
             pack.engine = Engine::new(InstructionSet::Portable, false, 0).context("no portable engine")?;
             let mut bytes = Vec::new();
             pack.write(&component.weights()?, &pool, &mut bytes, &Progress::default())?;
-            packs.insert(format!("{} {} {}", target.instructions, target.precision, pack.file_name()), hash(&bytes));
+            packs.insert(format!("{} {} {}", target.instructions, target.precision, pack.file_name), hash(&bytes));
         }
         let program = listing(&compiled)?;
         Ok(Self { compiler_revision: COMPILER_REVISION, layout_version: LAYOUT_VERSION, packs, program })

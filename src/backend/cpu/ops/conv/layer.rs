@@ -17,6 +17,12 @@ pub struct ConvOp {
     pub residual: Option<MapId>,
     pub gain: f32,
     pub relu: bool,
+    pub traits: WeightTraits,
+}
+
+/// What the values of the network's weights say about one layer.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct WeightTraits {
     /// Each of these makes its rounding errors count for so much that `half` runs it in `f32`; see `sensitivity.rs`.
     pub feeds_sharp_attention: bool,
     pub reads_offset: bool,

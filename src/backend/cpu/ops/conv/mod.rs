@@ -7,4 +7,4 @@ mod operator;
 mod pattern;
 mod precision;
 
-pub use layer::ConvOp;
+pub use layer::{ConvOp, WeightTraits};

@@ -2,7 +2,7 @@
 
 use tract_onnx::pb::NodeProto;
 
-use super::layer::ConvOp;
+use super::layer::{ConvOp, WeightTraits};
 use crate::backend::cpu::graph::{Graph, either_way, float, input, int, is, sizes, text};
 use crate::backend::cpu::operand::{Operand, Order};
 use crate::backend::cpu::operator::interface::Pattern;
@@ -37,9 +37,7 @@ impl Pattern for ConvOp {
             residual: None,
             gain: 1.0,
             relu: false,
-            feeds_sharp_attention: false,
-            reads_offset: false,
-            grid: None,
+            traits: WeightTraits::default(),
         };
         let output = match_epilogue(matcher, &mut op, Operand::new(&node.output[0], layer.output_order));
         let name = if node.name.is_empty() { &node.output[0] } else { &node.name };

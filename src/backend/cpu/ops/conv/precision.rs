@@ -42,7 +42,7 @@ pub fn specialise(op: &mut ConvOp, setting: &Specialisation) {
 }
 
 fn arithmetic(op: &ConvOp, setting: &Specialisation, is_upsample_conv: bool) -> Encoding {
-    if setting.precision == Precision::Half && (op.feeds_sharp_attention || op.reads_offset) {
+    if setting.precision == Precision::Half && (op.traits.feeds_sharp_attention || op.traits.reads_offset) {
         return Encoding::F32;
     }
     // Byte products have one scale for each row, which suits the output of a norm or of attention. It does not suit the
@@ -63,7 +63,7 @@ fn storage(op: &ConvOp, setting: &Specialisation, arithmetic: Encoding) -> Optio
         // A small network is stored for speed, unless that would leave the precision without effect.
         return (!setting.multiplies_bytes && bits < setting.encoding.bits()).then_some(rounded);
     }
-    let grid = op.grid.filter(|_| setting.precision != Precision::F32);
+    let grid = op.traits.grid.filter(|_| setting.precision != Precision::F32);
     grid.or((op.conv.is_3x3_stride_1() || bits < arithmetic.bits()).then_some(rounded))
 }
 
@@ -71,9 +71,9 @@ fn stored_bits(op: &ConvOp, setting: &Specialisation) -> usize {
     // The errors of these reach the output by the shortest way, or reach all its pixels alike.
     let is_time_embedding = !setting.depends_on_image && op.conv.size == [1, 1];
     match setting.precision {
-        Precision::Int8 if op.reads_offset || setting.is_outermost || is_time_embedding => 16,
+        Precision::Int8 if op.traits.reads_offset || setting.is_outermost || is_time_embedding => 16,
         Precision::Int8 => 8,
-        Precision::Half if !op.reads_offset => 16,
+        Precision::Half if !op.traits.reads_offset => 16,
         _ => 32,
     }
 }
