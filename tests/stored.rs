@@ -122,6 +122,15 @@ fn bundle_4_gives_diffusers_image_with_two_text_encoders() {
 
 #[cfg(feature = "text")]
 #[test]
+fn a_bundle_of_only_packs_gives_diffusers_image_and_other_sizes() {
+    let model = Model::load(fixture("bundle-v4-packed"), LoadOptions::default()).unwrap();
+    let image = model.generate(&prompted()).unwrap();
+    assert!(decibels(image.clamp(-1.0, 1.0), "checkpoint-fp16-ddim-leading-5-seed-7.npy") >= 60.0);
+    assert_eq!(model.generate(&Request { width: Some(22), ..prompted() }).unwrap().shape()[3], 22);
+}
+
+#[cfg(feature = "text")]
+#[test]
 fn a_table_and_an_adapter_from_a_widened_checkpoint_still_match_it() {
     let folder = tempfile::tempdir().unwrap();
     fewstep::export(fixture("checkpoint-fp16"), folder.path(), &Default::default()).unwrap();

@@ -61,8 +61,8 @@ pub struct DeviceOptions {
     pub threads: Option<usize>,
     /// The CPU instructions to use, if not the fastest that this CPU has.
     pub instructions: Option<InstructionSet>,
-    /// Whether to hold only the running layer's weights, and keep large feature maps on the disk. That also
-    /// happens when the model would not fit.
+    /// Whether to hold only the running layer's weights, and keep large feature maps on the disk. On ONNX Runtime,
+    /// whether to hold one network at a time. That also happens when the model would not fit.
     pub low_memory: bool,
 }
 
@@ -79,7 +79,6 @@ impl DeviceOptions {
             let only_cpu = message!(" applies to ", Field::Backend, " cpu, not {backend}");
             require!(self.instructions.is_none(), Field::Instructions, only_cpu);
             require!(self.precision != Precision::Int8, Field::Precision, " int8", only_cpu);
-            require!(!self.low_memory, Field::LowMemory, only_cpu);
         }
         Ok(())
     }

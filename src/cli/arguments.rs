@@ -117,7 +117,7 @@ pub struct DeviceArguments {
     /// The CPU instructions to use [default: the fastest that this CPU has]
     #[arg(long, value_name = "NAME", value_parser = one_of::<InstructionSet>())]
     pub instructions: Option<InstructionSet>,
-    /// Hold only the running layer's weights, and keep large feature maps on the disk [default: when the model would not fit]
+    /// Hold only the running layer's weights, and keep large feature maps on the disk; on ONNX Runtime, hold one network at a time [default: when the model would not fit]
     #[arg(long)]
     pub low_memory: bool,
 }

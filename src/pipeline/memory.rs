@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::backend::Precision;
+use crate::backend::{Backend, DeviceOptions, Precision};
 use crate::bundle::Manifest;
 use crate::error::{Field, message};
 use crate::progress::Progress;
@@ -11,15 +11,16 @@ use crate::progress::Progress;
 const BYTES_FOR_A_PIXEL: u64 = 2200;
 
 /// Says so if the model would not fit.
-pub fn is_short(manifest: &Manifest, sample_shape: [usize; 3], precision: Precision, progress: &Progress) -> bool {
+pub fn is_short(manifest: &Manifest, sample_shape: [usize; 3], options: &DeviceOptions, progress: &Progress) -> bool {
     let [_, height, width] = manifest.image_shape(sample_shape);
-    let bytes_for_a_weight = match precision {
+    let bytes_for_a_weight = match options.precision {
         Precision::F32 => 4.0,
         Precision::Int8 => 1.0,
         _ => 2.0,
     };
-    // A small model's pack has Winograd's points, and a large model has other networks beside its denoiser.
-    let growth = if manifest.is_large() { 1.25 } else { 2.0 };
+    // A large model has other networks beside its denoiser. A small one's pack has Winograd's points, and ONNX Runtime
+    // keeps the other networks in `f32`, in memory that a Jetson shares with its GPU.
+    let growth = if manifest.is_large() && options.backend == Backend::Cpu { 1.25 } else { 2.0 };
     let weights = (manifest.parameters as f64 * bytes_for_a_weight * growth) as u64;
     let needed = weights.saturating_add(BYTES_FOR_A_PIXEL * (height * width) as u64);
     // A system that does not tell its memory is taken to have enough.

@@ -6,7 +6,7 @@ use super::memory;
 use super::model_files::ModelFiles;
 use super::size::Size;
 use super::tokenizers::Tokenizers;
-use crate::backend::{Backend, Device, Network, Precision};
+use crate::backend::{Device, Network, Precision};
 use crate::bundle::names::{DECODER, DENOISER};
 use crate::bundle::{Bundle, Input, Manifest, Output, Signature};
 use crate::checkpoint::adapter::{AdapterSet, WeightChanges};
@@ -89,8 +89,8 @@ impl Networks {
         self.running
             .retain(|running| manifest.signature(&running.component, shape).is_ok_and(|own| own == running.signature));
         let options = &mut self.device.options;
-        if options.backend == Backend::Cpu && !self.is_low_memory_asked {
-            options.low_memory = memory::is_short(manifest, shape, options.precision, &self.progress);
+        if !self.is_low_memory_asked {
+            options.low_memory = memory::is_short(manifest, shape, options, &self.progress);
         }
     }
 

@@ -39,13 +39,10 @@ def files_of_at_most(size):
         (["-W", 15], ["--width", "multiple of 2"]),
         (["-H", 100_000], ["--height", 4096]),
         (["-t", 0], ["--threads"]),
-        (["--instructions", "portable", "--precision", "int8"], ["--precision int8"]),
-        (["--backend", "ort", "--low-memory"], ["--low-memory"]),
         (["--animation", "out.mp4"], ["--animation", ".gif"]),
         (["--enlarge", 2, "-o", "out.npy"], ["--enlarge"]),
         (["-o", "out.tiff"], ["--output", ".png"]),
         (["--beta-end", 2], ["beta_end"]),
-        (["--instructions", "portable", "--precision", "half"], ["--precision"]),
     ],
 )
 def test_a_wrong_call(refused, tiny, options, words):

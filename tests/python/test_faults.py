@@ -66,7 +66,7 @@ def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_filled_again(bina
     assert [process.wait() for process in processes] == [0] * 4
     assert len({Path(f"{number}.npy").read_bytes() for number in range(4)}) == 1
     derived = [path for path in (tmp_path / "cache/fewstep/packed").iterdir() if path.name != ".lock"]
-    assert len(derived) == 2
+    assert len(derived) == 3
     for damage in (lambda whole: whole[:-9], lambda whole: b"fewstep pack 0" + whole[14:]):
         for path in derived:
             path.write_bytes(damage(path.read_bytes()))

@@ -59,7 +59,6 @@ def test_outliers_in_the_prompt_s_context_that_reach_the_keys(binary, factor, pr
 
 @pytest.mark.parametrize("head_size", [8, None])
 def test_int8_and_half_lose_little_to_outliers_everywhere_at_once(binary, head_size):
-    has_bytes = any("vnni" in name or "fp16" in name for name in instruction_sets(binary))
     scores = {}
     for factor in (1, 10_000):
         model = unet(attention_head_dim=head_size)
@@ -67,7 +66,7 @@ def test_int8_and_half_lose_little_to_outliers_everywhere_at_once(binary, head_s
             change(model, factor)
         options = ["-m", save_pipeline(model, Path(f"by-{factor}"), diffusers.DDIMScheduler(clip_sample=False)), *DDIM]
         expected = generate(binary, *options, "--precision", "f32")
-        precisions = ["half", "int8"] if has_bytes else ["half"]
+        precisions = ["half", "int8"]
         scores[factor] = [decibels(generate(binary, *options, "--precision", name), expected) for name in precisions]
     assert np.all(np.array(scores[10_000]) > np.array(scores[1]) - 6), scores
 

@@ -30,6 +30,9 @@ const RELEASE_WINDOW: usize = 1 << 19;
 pub struct Executor {
     /// Whether a damaged weight has stopped an evaluation, whose results then mean nothing.
     pub is_damaged: bool,
+    /// The steps before this one that depend on the image are left out, and keep their last results. It is 0 or the
+    /// `reusable_steps` that the executor was made with.
+    pub reused_steps: usize,
     pub program: Program,
     pub weights: PackedWeights,
     overlay: Overlay,
@@ -64,6 +67,7 @@ impl Executor {
         engine: Engine,
         pool: &SharedPool,
         low_memory: bool,
+        reusable_steps: usize,
     ) -> Result<Self> {
         let mut places = program.map_sizes(engine);
         let mut spares = Vec::new();
@@ -72,7 +76,7 @@ impl Executor {
                 spares.push(Spare { map: step.output, input, start: 0 });
             }
         }
-        let mut ranges = live_ranges(&program, &places);
+        let mut ranges = live_ranges(&program, &places, reusable_steps);
         ranges.extend(spares.iter().map(|spare| LiveRange { len: places[spare.map].len(), steps: 0..=usize::MAX }));
         let plan = arena::plan(&ranges);
         let (step_starts, spare_starts) = plan.starts.split_at(program.steps.len());
@@ -81,6 +85,7 @@ impl Executor {
 
         Ok(Self {
             is_damaged: false,
+            reused_steps: 0,
             overlay: Overlay::default(),
             arena: allocate_arena(plan.len, low_memory)?,
             workspace: program.workspace(engine, pool.threads(), 0)?,
@@ -140,6 +145,7 @@ impl Executor {
                 }
                 let is_current = match self.program.steps[index].dependence {
                     Dependence::Shared(input) => !self.changed_inputs.contains(&input),
+                    Dependence::Image => index < self.reused_steps,
                     _ => false,
                 };
                 if !is_current {
@@ -206,8 +212,9 @@ impl Executor {
     }
 }
 
-/// The live range of each step's output. One that does not depend on the image outlasts the evaluation.
-fn live_ranges(program: &Program, sizes: &[Place]) -> Vec<LiveRange> {
+/// The live range of each step's output. One that does not depend on the image outlasts the evaluation, and so does
+/// one that the reusable steps hand on.
+fn live_ranges(program: &Program, sizes: &[Place], reusable_steps: usize) -> Vec<LiveRange> {
     let mut last_use = vec![0; program.maps.len()];
     for (index, step) in program.steps.iter().enumerate() {
         step.op.inputs().into_iter().chain([step.output]).for_each(|map| last_use[map] = index);
@@ -215,6 +222,12 @@ fn live_ranges(program: &Program, sizes: &[Place]) -> Vec<LiveRange> {
     for segment in &program.segments {
         for export in &segment.exports {
             last_use[export.map] = last_use[export.map].max(segment.steps.end - 1);
+        }
+    }
+    for step in &program.steps[..reusable_steps] {
+        let mut exports = program.segments.iter().flat_map(|segment| &segment.exports);
+        if last_use[step.output] >= reusable_steps || exports.any(|export| export.map == step.output) {
+            last_use[step.output] = usize::MAX;
         }
     }
     let ranges = program.steps.iter().enumerate().map(|(index, step)| LiveRange {

@@ -23,6 +23,7 @@ mod packed;
 mod program;
 mod program_store;
 mod runner;
+mod shared_start;
 mod step;
 mod store;
 pub mod tape;

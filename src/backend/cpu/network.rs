@@ -11,6 +11,7 @@ use super::executor::{Executor, lock};
 use super::overlay::Overlay;
 use super::program_store;
 use super::runner::{self, Runner};
+use super::shared_start::SharedStart;
 use super::store::{self, Checking, PackRequest};
 use super::target::Target;
 use crate::backend::network::{LayerCost, Network};
@@ -34,7 +35,8 @@ pub struct CpuNetwork {
     /// The names of the constants that lie in tract's graph.
     stock_weights: Vec<String>,
     pub(super) executor: Arc<Mutex<Executor>>,
-    /// One for each input of the signature. Those of batched inputs stay empty.
+    shared_start: Option<SharedStart>,
+    /// One for each input of the signature. A batched input has only its latest values, and only with a shared start.
     recent: Vec<RecentValues>,
     /// The images, and their time, since the costs were last taken.
     evaluations: u32,
@@ -86,7 +88,10 @@ impl CpuNetwork {
         let Compiled { mut program, model } = program_store::program(component, signature)?;
         let request = PackRequest { component, target, low_memory, checking, pool, progress };
         let mut weights = store::packed_weights(&request, &mut program)?;
-        let executor = Arc::new(Mutex::new(Executor::new(program, weights.clone(), engine, pool, low_memory)?));
+        let shared_start = SharedStart::find(&program, signature);
+        let reusable_steps = shared_start.map_or(0, |start| start.end);
+        let executor = Executor::new(program, weights.clone(), engine, pool, low_memory, reusable_steps)?;
+        let executor = Arc::new(Mutex::new(executor));
         let initializers = model.graph.iter().flat_map(|graph| &graph.initializer);
         let stock_weights = initializers.map(|tensor| tensor.name.clone()).collect();
         let start_runner = || Runner::new(model, signature, Some(&executor));
@@ -95,6 +100,7 @@ impl CpuNetwork {
         Ok(Self {
             changes: WeightChanges::default(),
             runner,
+            shared_start,
             stock_weights,
             executor,
             recent: vec![RecentValues::default(); signature.inputs.len()],
@@ -122,9 +128,31 @@ impl CpuNetwork {
         }
     }
 
+    /// The steps to leave out, if these inputs differ from the last ones in the prompt alone.
+    fn reused_steps(&mut self, inputs: &[Values]) -> usize {
+        let Some(start) = self.shared_start else { return 0 };
+        let mut is_start_the_same = true;
+        let mut has_other_prompt = false;
+        for (index, values) in inputs.iter().enumerate() {
+            let latest = &mut self.recent[index].latest;
+            let is_batched = self.setup.signature.inputs[index].is_batched;
+            if is_batched || index == start.timestep {
+                is_start_the_same &= *values == *latest;
+            } else {
+                has_other_prompt |= *values != *latest;
+            }
+            if is_batched {
+                values.copy_to(latest);
+            }
+        }
+        // The very same inputs come only from a benchmark, which means to time every step.
+        if is_start_the_same && has_other_prompt { start.end } else { 0 }
+    }
+
     fn run_image(&mut self, batch: &Batch, image: usize, outputs: &mut [Output]) -> Result<()> {
         let start = Instant::now();
         let inputs = self.setup.signature.item(batch, image);
+        lock(&self.executor).reused_steps = self.reused_steps(&inputs);
         self.note_shared_inputs(&inputs);
         let results = self.runner.run(&inputs)?;
         ensure!(!lock(&self.executor).is_damaged, "the packed weights are damaged; check the disk");

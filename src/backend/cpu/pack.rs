@@ -22,7 +22,8 @@ use crate::progress::{Progress, Stage};
 use crate::tensor::{MappedTensor, TensorMap};
 
 /// A part of the key of a pack. Raise it when the same program and layout pack to other bytes, or get another key.
-/// Packs of earlier versions are then deleted from the cache.
+/// Packs of earlier versions are then deleted from the cache. Those of a bundle that has only packs must
+/// still be read, or converted with the help of their [`Pack::contents`].
 pub const LAYOUT_VERSION: u8 = 6;
 /// The huge pages that may wait to be written.
 const PAGES_IN_FLIGHT: usize = 16;
@@ -46,6 +47,8 @@ pub struct Pack<'a> {
     pub engine: Engine,
     key: String,
     pub file_name: String,
+    /// Its layout and its weights in their order, as JSON.
+    pub contents: Vec<u8>,
     words: usize,
     /// Those of one evaluation.
     operations: usize,
@@ -64,7 +67,7 @@ impl<'a> Pack<'a> {
         let key = cache::key(&[&[LAYOUT_VERSION], component.info.weights_hash.as_bytes(), &contents]);
         let operations = program.steps.iter().map(|step| step.op.operations()).sum();
         let file_name = derived::name(component, &format!("{layout}-{key}.pack"));
-        Ok(Self { weights, layout, engine: Engine::for_packing(layout), key, file_name, words, operations })
+        Ok(Self { weights, layout, engine: Engine::for_packing(layout), key, file_name, contents, words, operations })
     }
 
     pub fn file_len(&self) -> usize {

@@ -10,6 +10,10 @@ use super::compile::{COMPILER_REVISION, Compiled, Findings, ForInference, compil
 use crate::bundle::{Component, Signature, cache, derived};
 use crate::files::{self, MappedFile, checksum};
 
+/// Raise it when the same weights give other findings. A bundle that has only packs cannot make its own again, so the old
+/// ones must then still be read.
+const FINDINGS_VERSION: u8 = 1;
+
 /// The names of the two files that compiling leaves.
 struct Names {
     program: String,
@@ -19,8 +23,9 @@ struct Names {
 impl Names {
     fn new(component: &Component, signature: &Signature) -> Result<Self> {
         let graph_key =
-            cache::key(&[&[COMPILER_REVISION], &component.graph_bytes()?, component.info.weights_hash.as_bytes()]);
-        let program_key = cache::key(&[graph_key.as_bytes(), format!("{signature:?}").as_bytes()]);
+            cache::key(&[&[FINDINGS_VERSION], &component.graph_bytes()?, component.info.weights_hash.as_bytes()]);
+        let program_key =
+            cache::key(&[&[COMPILER_REVISION], graph_key.as_bytes(), format!("{signature:?}").as_bytes()]);
         Ok(Self {
             program: derived::name(component, &format!("{program_key}.program")),
             findings: derived::name(component, &format!("{graph_key}.findings")),

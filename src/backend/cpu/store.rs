@@ -108,6 +108,9 @@ pub fn pack_into_bundle(
     std::fs::create_dir_all(&folder).with_context(|| files::cannot_write(&folder))?;
     let mut compiled = program_store::compile_into(&folder, component, signature)?;
     let pack = Pack::lay_out(&mut compiled.program, component, target)?;
+    if component.only_packed.is_some() {
+        files::write_bytes(&folder.join(&pack.file_name).with_extension("json"), &pack.contents)?;
+    }
     let stored = component.weights()?;
     let pool = SharedPool::new(DeviceOptions::default().thread_count());
     files::write_whole(&folder.join(&pack.file_name), |file| pack.write(&stored, &pool, file, progress))

@@ -6,14 +6,12 @@
 
 use std::collections::HashSet;
 
-use half::f16;
-use prost::Message;
-use tract_onnx::pb::{GraphProto, ModelProto, NodeProto};
+use tract_onnx::pb::{GraphProto, ModelProto, NodeProto, TensorProto};
 
 use crate::bundle::onnx::{self, Attribute, FLOAT, FLOAT16};
 use crate::bundle::{Ports, Scope};
-use crate::checkpoint::adapter::AdaptedTensors;
 
+const HALF_SUFFIX: &str = "/half";
 /// Operators whose second input may be a layer's weights.
 const LAYERS: [&str; 4] = ["Conv", "ConvTranspose", "Gemm", "MatMul"];
 /// Operators whose inputs all have the type of their output.
@@ -22,8 +20,8 @@ const COMBINING: [&str; 8] = ["Add", "Sub", "Mul", "Div", "Concat", "Sigmoid", "
 const MOVING: [&str; 10] =
     ["Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Slice", "Split", "Resize", "AveragePool"];
 
-/// The converted model as a file's bytes, which hold its weights.
-pub fn encode(mut model: ModelProto, ports: &Ports, weights: &AdaptedTensors) -> Vec<u8> {
+/// Its weights stay external, and each is declared in the types that it is read in.
+pub fn convert(model: &mut ModelProto, ports: &Ports) {
     let graph = model.graph.get_or_insert_default();
     let mut rewriter = Rewriter::new(graph, ports);
     for node in std::mem::take(&mut graph.node) {
@@ -35,19 +33,23 @@ pub fn encode(mut model: ModelProto, ports: &Ports, weights: &AdaptedTensors) ->
     graph.node = rewriter.nodes;
     // A node is named after its output, and a cast may now have taken that name.
     graph.node.iter_mut().for_each(|node| node.name.clear());
-    embed_weights(graph, weights);
-    model.encode_to_vec()
+    declare_weights(graph);
 }
 
 /// The name of a value's fp16 form. Its f32 form keeps the original name.
 fn half_name(value: &str) -> String {
-    format!("{value}/half")
+    format!("{value}{HALF_SUFFIX}")
+}
+
+/// The name of the weight that an initialiser of a converted graph holds.
+pub fn weight_name(tensor: &TensorProto) -> &str {
+    tensor.name.strip_suffix(HALF_SUFFIX).filter(|_| tensor.data_type == FLOAT16).unwrap_or(&tensor.name)
 }
 
 #[derive(Default)]
 struct Rewriter {
     nodes: Vec<NodeProto>,
-    /// The weights. [`embed_weights`] stores each in whichever types are read, so they need no casts.
+    /// The weights. [`declare_weights`] provides each in whichever types are read, so they need no casts.
     weights: HashSet<String>,
     /// The values that depend on the image or the prompt.
     activations: HashSet<String>,
@@ -97,7 +99,7 @@ impl Rewriter {
     /// How many of a node's inputs, from the first, are to be fp16.
     fn count_half_inputs(&self, node: &NodeProto, reads_activation: bool) -> usize {
         let op = node.op_type.as_str();
-        // Weights that are transposed for a product would otherwise stay f32, and be too large for a graph.
+        // Weights that are transposed for a product would otherwise stay f32.
         let is_half = |value: &String| {
             self.computed_in_half.contains(value) || (op == "Transpose" && self.weights.contains(value))
         };
@@ -135,22 +137,11 @@ impl Rewriter {
     }
 }
 
-/// Replaces each external tensor with its values, in each type that a node reads it in.
-fn embed_weights(graph: &mut GraphProto, weights: &AdaptedTensors) {
+fn declare_weights(graph: &mut GraphProto) {
     let read: HashSet<&str> = graph.node.iter().flat_map(onnx::reads).collect();
     let external: Vec<_> = graph.initializer.extract_if(.., |tensor| onnx::is_external(tensor)).collect();
-    let mut scratch = Vec::new();
     for tensor in external {
-        let shape = weights.base.shape(&tensor.name);
-        let values = weights.values_in(&tensor.name, &mut scratch);
-        let half_name = half_name(&tensor.name);
-        if read.contains(half_name.as_str()) {
-            let halves: Vec<f16> = values.iter().copied().map(f16::from_f32).collect();
-            graph.initializer.push(onnx::tensor(&half_name, FLOAT16, shape, &halves));
-        }
-        if read.contains(tensor.name.as_str()) {
-            graph.initializer.push(onnx::tensor(&tensor.name, FLOAT, shape, values));
-        }
-        weights.base.release();
+        let in_half = TensorProto { name: half_name(&tensor.name), data_type: FLOAT16, ..tensor.clone() };
+        graph.initializer.extend([in_half, tensor].into_iter().filter(|tensor| read.contains(tensor.name.as_str())));
     }
 }

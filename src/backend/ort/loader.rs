@@ -12,7 +12,7 @@ use super::binding::Binding;
 use super::engines::{self, EngineFolder};
 use super::library::Runtime;
 use super::providers::{self, ProviderSettings};
-use super::{builder, half, initializers, log};
+use super::{attention, builder, half, initializers, log};
 use crate::backend::options::{Backend, DeviceOptions, Precision};
 use crate::bundle::{Component, Signature, TensorSpec, names, onnx};
 use crate::checkpoint::adapter::{AdaptedTensors, WeightChanges};
@@ -121,7 +121,8 @@ impl<'a> Loader<'a> {
     /// The session's options, with each free axis fixed so that ONNX Runtime can fold what depends on shapes.
     fn builder(&self, engine_folder: Option<&Path>) -> Result<SessionBuilder> {
         let Self { runtime, precision, signature, batch_size, options, .. } = *self;
-        let settings = ProviderSettings { precision, signature, batch_size, engine_folder };
+        let is_repeated = self.component.name == names::DENOISER;
+        let settings = ProviderSettings { precision, signature, batch_size, is_repeated, engine_folder };
         let mut builder = builder::for_network(runtime, options.backend, options.thread_count(), &settings)?;
         for input in &self.inputs {
             for (dim, size) in input.dims.iter().zip(input.spec.batch_shape(batch_size)) {
@@ -137,12 +138,17 @@ impl<'a> Loader<'a> {
     fn commit(&self, mut builder: SessionBuilder) -> Result<Session> {
         let component = self.component;
         if self.precision == Precision::Half {
-            let model = half::encode(component.graph()?, &component.info.ports, &self.weights);
-            Ok(builder.commit_from_memory(&model)?)
+            let mut model = component.graph()?;
+            // TensorRT has no such operator, and fuses attention itself.
+            if self.options.backend != Backend::Tensorrt {
+                attention::fuse(&mut model);
+            }
+            half::convert(&mut model, &component.info.ports);
+            initializers::commit_converted(builder, model, &self.weights)
         } else if component.is_self_contained() && self.weights.changes.is_empty() {
             Ok(builder.commit_from_file(component.graph_path())?)
         } else {
-            initializers::commit_with_weights(builder, component, &self.weights)
+            initializers::commit_as_stored(builder, component, &self.weights)
         }
     }
 }

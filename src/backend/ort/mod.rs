@@ -1,5 +1,6 @@
 //! The back ends that run on ONNX Runtime, which is loaded at run time. None falls back to the CPU.
 
+mod attention;
 mod binding;
 mod builder;
 mod engines;

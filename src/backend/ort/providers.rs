@@ -22,13 +22,15 @@ pub struct ProviderSettings<'a> {
     pub precision: Precision,
     pub signature: &'a Signature,
     pub batch_size: usize,
+    /// Whether it runs many times for an image. Only then is a CUDA graph worth the memory that it holds on to.
+    pub is_repeated: bool,
     /// Where TensorRT keeps its engine and its timings.
     pub engine_folder: Option<&'a Path>,
 }
 
 fn cuda_options(runtime: &Runtime, settings: &ProviderSettings) -> Options {
     let mut options = vec![
-        ("enable_cuda_graph", ON.into()),
+        ("enable_cuda_graph", u8::from(settings.is_repeated).to_string()),
         // The exhaustive search costs seconds at each start, and its workspace a board's memory.
         ("cudnn_conv_algo_search", "HEURISTIC".into()),
         ("arena_extend_strategy", "kSameAsRequested".into()),
@@ -47,7 +49,7 @@ fn tensorrt_options(settings: &ProviderSettings) -> Options {
     };
     let profile = settings.signature.inputs.iter().map(describe).collect::<Vec<_>>().join(",");
     let mut options = vec![
-        ("trt_cuda_graph_enable", ON.into()),
+        ("trt_cuda_graph_enable", u8::from(settings.is_repeated).to_string()),
         ("trt_profile_min_shapes", profile.clone()),
         ("trt_profile_opt_shapes", profile.clone()),
         ("trt_profile_max_shapes", profile),

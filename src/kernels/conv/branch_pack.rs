@@ -1,8 +1,9 @@
 //! Packing an adapter's factors as a [`Branch`].
 
+use super::algorithm::Algorithm;
 use super::balance::weighted_squares;
 use super::branch::Branch;
-use super::filters::{Algorithm, Filters};
+use super::filters::Filters;
 use super::pack::{Panels, UnpackedWeights};
 use crate::kernels::buffer::{AlignedBuffer, padded};
 use crate::kernels::engine::Engine;

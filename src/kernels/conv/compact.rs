@@ -11,7 +11,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::filters::{Algorithm, Filters};
+use super::algorithm::Algorithm;
 use crate::kernels::buffer::CACHE_LINE;
 use crate::kernels::layout::{Layout, Word};
 use crate::kernels::simd::Vector;
@@ -89,11 +89,11 @@ pub(super) struct Grid<V> {
 
 impl CompactLayout {
     /// Panics unless the format is one whose accesses stay within [`Self::len`].
-    pub fn new(format: Compact, filters: &Filters, expanded: Layout) -> Self {
+    pub fn new(format: Compact, expanded: Layout, depth: usize, taps: usize) -> Self {
         let Compact { bits, group, .. } = format;
         assert!(matches!(bits, 1..=16 | WORD_BITS) && matches!(group, 8 | 16 | 32 | 64));
         assert!((group * bits).is_multiple_of(WORD_BITS));
-        Self { format, expanded, depth: filters.depth(), taps: filters.taps() }
+        Self { format, expanded, depth, taps }
     }
 
     /// The algorithms that it has scales for.

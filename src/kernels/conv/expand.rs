@@ -3,8 +3,8 @@
 //! The taps are decoded, go through any Winograd transform, and are encoded with the scales that were found when they
 //! were packed. That is one pass, which costs about as much as multiplying the panel by six tiles.
 
+use super::algorithm::Algorithm;
 use super::compact::{CompactLayout, Grid};
-use super::filters::Algorithm;
 use super::transforms::{filter_matrix, transform_filter};
 use crate::kernels::layout::{Encoding, Word};
 use crate::kernels::simd::{Arithmetic, LHS_WORDS, Vector};

@@ -1,11 +1,11 @@
 //! Running a convolution: checking its arguments, and sharing its blocks among threads.
 
+use super::algorithm::Algorithm;
 use super::block::{Block, BlockKernel, BlockScratch, Blocking, ConvArgs, Purpose};
 use super::branch::{Branch, PackedFilters};
 use super::direct::Direct;
 use super::epilogue::{Epilogue, Output};
 use super::expand::Expansion;
-use super::filters::Algorithm;
 use super::layer::Conv;
 use super::sharing::{Expanding, Sharing};
 use super::winograd::{UpsampleConv, Winograd2, Winograd4};

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::filters::{Algorithm, Filters, tile_count};
+use super::algorithm::{Algorithm, tile_count};
+use super::filters::Filters;
 
 /// One convolution layer. A linear layer is a 1x1 convolution with a pixel for each token.
 ///

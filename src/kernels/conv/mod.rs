@@ -5,6 +5,7 @@
 //! panel of packed weights after another, and the products go through the epilogue. An adapter adds a `branch`
 //! between the two. Weights are stored either as those panels, or in a `compact` form that is expanded on use.
 
+mod algorithm;
 mod balance;
 mod block;
 mod branch;
@@ -22,11 +23,12 @@ mod sharing;
 pub(super) mod transforms;
 mod winograd;
 
+pub use algorithm::Algorithm;
+pub(super) use algorithm::tile_count;
 pub use branch::{Branch, PackedFilters};
 pub use branch_pack::LowRankChange;
 pub use compact::Compact;
 pub use epilogue::Output;
-pub(super) use filters::tile_count;
-pub use filters::{Algorithm, Filters};
+pub use filters::Filters;
 pub use layer::Conv;
 pub use pack::{Panels, UnpackedWeights};

@@ -3,9 +3,10 @@
 
 use std::ops::Range;
 
+use super::algorithm::Algorithm;
 use super::compact::Compact;
 use super::compact_pack::ColumnPacker;
-use super::filters::{Algorithm, Filters};
+use super::filters::Filters;
 use super::transforms::{filter_matrix, transform_filter};
 use crate::kernels::buffer::{CACHE_LINE, padded};
 use crate::kernels::dispatch::dispatch_vector;
