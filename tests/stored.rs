@@ -52,13 +52,8 @@ fn bundle_1_gives_diffusers_image_on_every_instruction_set() {
         for (precision, least_db) in [(Precision::F32, 90.0), (Precision::Auto, 50.0), (Precision::Int8, 35.0)] {
             let mut options = at(precision);
             options.device.instructions = Some(instructions);
-            let has_bytes = matches!(
-                instructions,
-                InstructionSet::Avx2Vnni | InstructionSet::Avx512Vnni | InstructionSet::NeonFp16
-            );
-            let image = Model::load(fixture("bundle-v1"), options).unwrap().generate(&ddim());
-            assert_eq!(image.is_ok(), has_bytes || precision != Precision::Int8);
-            let db = image.map_or(least_db, |image| decibels(image, "bundle-v1-ddim-leading-5-seed-7.npy"));
+            let image = Model::load(fixture("bundle-v1"), options).unwrap().generate(&ddim()).unwrap();
+            let db = decibels(image, "bundle-v1-ddim-leading-5-seed-7.npy");
             assert!(db >= least_db, "{instructions} in {precision}: {db} dB");
         }
     }

@@ -35,7 +35,7 @@ def save_adapter(path: Path, has_layer: Callable[[str], bool], rank: int) -> Non
     library: Any = diffusers
     with torch.device("meta"):
         unet = library.UNet2DConditionModel(**pipelines.SD_UNET)
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, module in unet.named_modules():
         if isinstance(module, torch.nn.Linear | torch.nn.Conv2d) and has_layer(name):
             outputs, *filter_shape = module.weight.shape

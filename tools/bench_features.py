@@ -46,6 +46,8 @@ class Case:
 
 TINY = {"vae": "taesd.safetensors"}
 WIDE = {"width": 800, "height": 480}
+INT8 = ["--precision", "int8"]
+SQUARE = {"width": SIDE, "height": SIDE}
 CASES = [
     Case("SDXS", "sdxs"),
     Case("SDXS, three chunks", "sdxs", settings={"prompt": "a (red:1.2) fox BREAK snow BREAK dusk"}),
@@ -54,15 +56,20 @@ CASES = [
     Case("SDXS, WebP", "sdxs", flags=["-o", "out.webp"]),
     Case("SDXS, 800x480", "sdxs", settings=WIDE),
     Case("SDXS, 800x480, dithered to 7 colours", "sdxs", settings=WIDE, flags=["--palette", "7", "--dither"]),
+    Case("SDXS, int8", "sdxs", flags=INT8),
     Case("SD 1.5, safetensors", "sd-1.5.safetensors", TINY),
     Case("SD 1.5, pickle", "sd-1.5.ckpt", TINY),
     Case("SD 1.5, shards", "shards", TINY),
     Case("SD 1.5, GGUF Q8_0", "sd-1.5.gguf", TINY),
+    Case("SD 1.5, int8", "sd-1.5.safetensors", TINY, flags=INT8),
+    Case("SD 1.5, guided", "sd-1.5.safetensors", TINY, {"cfg_scale": 7.5}),
     Case("SD 1.5, 800x480", "sd-1.5.safetensors", TINY, WIDE),
     Case("SD 1.5, its own decoder", "sd-1.5.safetensors"),
     Case("SD 1.5, ControlNet", "sd-1.5.safetensors", TINY | {"control_net": "control"}, {"control_image": "photo.png"}),
     Case("SD 1.5, inpainting", "inpainting.safetensors", TINY, {"image": "photo.png", "mask": "mask.png"}),
-    Case("SDXL, 512x512", "sdxl.safetensors", TINY, {"width": SIDE, "height": SIDE}),
+    Case("SDXL, 512x512", "sdxl.safetensors", TINY, SQUARE),
+    Case("SDXL, 512x512, --low-memory", "sdxl.safetensors", TINY, SQUARE, ["--low-memory"]),
+    Case("SDXL, 512x512, int8", "sdxl.safetensors", TINY, SQUARE, INT8),
     Case("SDXL, 1024x1024", "sdxl.safetensors", TINY),
 ]
 
@@ -126,22 +133,28 @@ def as_field(value: Any) -> Any:
     return {"shape": array.shape, "values": array.flatten().tolist()}
 
 
+def cached_mb(binary: str) -> float:
+    return float(json.loads(common.run(binary, "cache", "list", "--json"))["bytes"] / 1e6)
+
+
 def measure(case: Case, binary: str, bench: str) -> list[str]:
     settings = {"prompt": "a fox in deep snow", "steps": 1, "cfg_scale": 1} | case.settings
     command = [binary, "generate", "-m", case.model, *case.flags]
     for name, value in (case.files | settings).items():
         command += ["--init-image" if name == "image" else f"--{name.replace('_', '-')}", str(value)]
     seconds = []
+    cached_before = cached_mb(binary)
     for _ in range(3):
         start = time.perf_counter()
         peak_mb = memory.measure(*command).peak_mb
         seconds.append(time.perf_counter() - start)
+    growth = cached_mb(binary) - cached_before
     again = ""
     if not case.flags:
         request = {name: as_field(value) for name, value in settings.items()}
         Path("case.json").write_text(json.dumps({"model": case.model, "request": request} | case.files))
         again = f"{json.loads(common.run(bench, 'case.json'))[-1]:.2f}"
-    return [case.name, f"{seconds[0]:.1f}", f"{min(seconds[1:]):.2f}", again, f"{peak_mb:.0f}"]
+    return [case.name, f"{seconds[0]:.1f}", f"{min(seconds[1:]):.2f}", again, f"{peak_mb:.0f}", f"{growth:.0f}"]
 
 
 def built_bench() -> str:
@@ -163,11 +176,16 @@ def main() -> None:
     os.chdir(arguments.work)
     shutil.rmtree("cache", ignore_errors=True)
     os.environ["XDG_CACHE_HOME"] = str(Path("cache").resolve())
+    os.environ["FEWSTEP_CACHE_LIMIT"] = "1T"
     cases = [case for case in CASES if any(word in case.name for word in arguments.words)]
     for case in cases:
         for name in [case.model, *case.files.values(), *case.settings.values()]:
             make(str(name))
-    print(common.table(["Case", "First command, s", "Command, s", "Loaded library, s", "Peak MB"], []))
+    print(
+        common.table(
+            ["Case", "First command, s", "Command, s", "Loaded library, s", "Peak MB", "Added to the cache, MB"], []
+        )
+    )
     for case in cases:
         print("| " + " | ".join(measure(case, binary, bench)) + " |", flush=True)
     shutil.rmtree("cache")

@@ -21,6 +21,7 @@ pub struct BundleCache<'a> {
     progress: &'a Progress,
     /// The folders to make again when they are next asked for.
     damaged: Vec<PathBuf>,
+    has_grown: bool,
 }
 
 impl<'a> BundleCache<'a> {
@@ -33,10 +34,16 @@ impl<'a> BundleCache<'a> {
 
     /// Runs `work`, and again each time that it finds a cached bundle [`Damaged`].
     pub fn repairing<T>(progress: &'a Progress, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
-        let mut cache = Self { progress, damaged: Vec::new() };
+        let mut cache = Self { progress, damaged: Vec::new(), has_grown: false };
         for _ in 0..MOST_REPAIRS {
             let error = match work(&mut cache) {
-                Ok(result) => return Ok(result),
+                Ok(result) => {
+                    // Only now is every bundle open that the work needs, with its claim to the packs of any orphan.
+                    if cache.has_grown {
+                        eviction::make_room(0, &[]);
+                    }
+                    return Ok(result);
+                }
                 Err(error) => error,
             };
             match error.downcast_ref::<Damaged>() {
@@ -88,10 +95,8 @@ impl<'a> BundleCache<'a> {
         // The old one goes only now. If its source cannot be had, it may still run from its packs.
         discard(folder)?;
         self.damaged.retain(|damaged| damaged != folder);
-        let bundle = writer.finish()?.into_cached();
-        // The new one now claims any packs that it shares with an orphan.
-        eviction::make_room(0, &[]);
-        Ok(bundle)
+        self.has_grown = true;
+        Ok(writer.finish()?.into_cached())
     }
 }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use prost::Message;
 use tract_onnx::pb::{ModelProto, TensorProto};
 
@@ -25,7 +25,7 @@ pub struct Component {
     pub name: String,
     pub info: ComponentInfo,
     /// These three are what the manifest says of the whole model.
-    pub model_name: String,
+    model_name: String,
     pub only_packed: Option<OnlyPacked>,
     pub is_of_large_model: bool,
     /// Whether it was made for the cache, and so can be made again.
@@ -82,6 +82,12 @@ impl Component {
         self.is_cached = true;
         // Without its sources it may still run from its packs.
         let _ = self.open_sources();
+    }
+
+    /// What the cache lists its packs under.
+    pub fn owner(&self) -> String {
+        let own_folder = self.folder.canonicalize().ok().filter(|_| !self.is_cached);
+        own_folder.map_or(self.model_name.clone(), |folder| folder.to_string_lossy().into())
     }
 
     pub fn graph_path(&self) -> PathBuf {
@@ -163,16 +169,11 @@ impl Component {
 
     /// The weights. They are checked against the manifest's hash on the first call, and when their files have changed.
     pub fn weights(&self) -> Result<TensorMap> {
-        if let Some(OnlyPacked { instructions, precisions }) =
-            self.only_packed.as_ref().filter(|_| self.files.weights.is_none())
-        {
-            bail!(
-                "{} has no weights but its packs, for the CPU back end on {} in {}; they are damaged or do not serve this, so export the model again",
-                self.folder.display(),
-                instructions.join(" and "),
-                precisions.join(" and ")
-            );
-        }
+        ensure!(
+            self.only_packed.is_none() || self.files.weights.is_some(),
+            "{} has no weights but its packs; for this, use the model that it was exported from",
+            self.folder.display()
+        );
         let initializers = self.stored_graph()?.graph.unwrap_or_default().initializer;
         // A stranger's bundle must not have us read files from elsewhere.
         ensure!(

@@ -45,7 +45,7 @@ impl CacheFolder {
     pub fn lock(component: &Component) -> Result<Self> {
         let path = cache::folder()?.join(PACKED);
         let lock = cache::lock(&path)?;
-        cache::remember_owner(&tag(&component.info.weights_hash), &component.model_name);
+        cache::remember_owner(&tag(&component.info.weights_hash), &component.owner());
         Ok(Self { path, _lock: lock })
     }
 }

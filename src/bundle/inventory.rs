@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::component::Sources;
 use super::manifest_file::ManifestFile;
-use super::names::{MANIFEST, PACKED, SOURCES_EXTENSION};
+use super::names::{self, DENOISER, MANIFEST, PACKED, SOURCES_EXTENSION};
 use super::opened::Bundle;
 use super::tables::TABLES;
 use super::{cache, derived};
@@ -54,6 +54,7 @@ pub struct Item {
 /// Everything but notes, which are tiny, and what is still being written.
 pub fn take() -> Result<Vec<Item>> {
     let root = cache::folder()?;
+    let root = root.canonicalize().unwrap_or(root);
     let entries = |folder: &str| {
         let entries = root.join(folder).read_dir().into_iter().flatten().flatten();
         entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')).map(|entry| entry.path())
@@ -82,13 +83,24 @@ fn bundle(folder: PathBuf, root: &Path) -> Item {
     Item {
         kind: Kind::Bundle,
         tags: components.map(|info| derived::tag(&info.weights_hash)).collect(),
-        owners: vec![manifest.map_or(UNKNOWN_OWNER.into(), |manifest| manifest.name)],
+        owners: vec![manifest.map_or(UNKNOWN_OWNER.into(), |manifest| owner(manifest.name, &folder, root))],
         bytes: bytes(&folder),
         last_used: modified(&folder.join(MANIFEST)),
         source: source_state(&folder, root),
         is_in_use: is_locked(&folder.join(MANIFEST)),
         path: folder,
     }
+}
+
+/// Many checkpoints are called `model.safetensors`, so one that is not on the hub is known by its path.
+fn owner(name: String, folder: &Path, root: &Path) -> String {
+    let list = files::read_json(&folder.join(names::sources_file(DENOISER))).and_then(files::parse);
+    let outside: Vec<PathBuf> =
+        list.into_iter().flat_map(Sources::into_values).filter(|path| !path.starts_with(root)).collect();
+    let named = outside.iter().flat_map(|path| path.ancestors()).find(|path| path.ends_with(&name));
+    // A link has another name than the file that it leads to.
+    let path = named.or(outside.first().map(PathBuf::as_path)).filter(|_| !name.contains('/'));
+    path.map_or(name, |path| path.to_string_lossy().into())
 }
 
 fn file(path: PathBuf, kind: Kind, bundles: &[Item]) -> Item {
@@ -123,13 +135,12 @@ fn sources(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn source_state(folder: &Path, root: &Path) -> Source {
-    let root = root.canonicalize().unwrap_or(root.into());
     let stamps = std::fs::read(folder.join(STAMPS)).ok();
     let stamps: BTreeMap<PathBuf, FileStamp> =
         stamps.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
     let state = |path: PathBuf| match path.metadata() {
         // Another cached bundle is made again along with this one.
-        _ if path.starts_with(&root) => Source::Present,
+        _ if path.starts_with(root) => Source::Present,
         Err(_) => Source::Missing,
         Ok(metadata) if stamps.get(&path).is_some_and(|&stamp| stamp != FileStamp::of(&metadata)) => Source::Changed,
         Ok(_) => Source::Present,

@@ -21,8 +21,8 @@ pub struct Bundle {
     manifest: Manifest,
     file_hashes: BTreeMap<String, String>,
     components: BTreeMap<String, Component>,
-    /// The lock that keeps a cached one from being evicted.
-    lease: Option<Arc<File>>,
+    /// The locks that keep a cached one, and those that it is made from, from being evicted.
+    leases: Vec<Arc<File>>,
 }
 
 impl Bundle {
@@ -41,14 +41,20 @@ impl Bundle {
         let ManifestFile { manifest, files } = stored;
         let open = |name: &String| (name.clone(), Component::open(folder, name, &manifest));
         let components = manifest.components.keys().map(open).collect();
-        Self { folder: folder.into(), manifest, file_hashes: files, components, lease: None }
+        Self { folder: folder.into(), manifest, file_hashes: files, components, leases: Vec::new() }
     }
 
     pub(super) fn into_cached(mut self) -> Self {
         let manifest_file =
             File::open(self.folder.join(names::MANIFEST)).ok().inspect(cache::mark_in_use).map(Arc::new);
         self.components.values_mut().for_each(Component::mark_cached);
-        self.lease = manifest_file;
+        self.leases.extend(manifest_file);
+        self
+    }
+
+    /// Keeps `base` in the cache for as long as this one is open, since it is found through that.
+    pub fn holding(mut self, base: &Self) -> Self {
+        self.leases.extend(base.leases.iter().cloned());
         self
     }
 

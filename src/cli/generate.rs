@@ -66,7 +66,9 @@ fn run_each_prompt(generator: &mut Generator, mut request: Request, prompts: Pro
     // networks while a pipe is still silent. The prompt calls each embedding, so that none is said to be unused.
     let embeddings = generator.arguments.model.embedding.iter().filter_map(|path| path.file_stem()?.to_str());
     request.prompt = Some(embeddings.map(|name| format!("{name} ")).collect());
-    let is_plain = std::mem::replace(&mut request.plain_prompt, true);
+    let is_plain = request.plain_prompt;
+    // Their names may have brackets.
+    request.plain_prompt |= !generator.arguments.model.embedding.is_empty();
     let resolved = generator.session.resolve(&request)?;
     generator.sheet(&request, &resolved)?;
     request.plain_prompt = is_plain;

@@ -126,12 +126,26 @@ impl Report {
     fn describe_model(&self, manifest: &Manifest, lines: &mut Lines) {
         lines.add("family", &manifest.family);
         let [channels, height, width] = manifest.image_shape(manifest.sample_shape);
+        let preset = &manifest.preset;
+        let width = preset.width.unwrap_or(width);
+        let height = preset.height.unwrap_or(height);
         lines.add("images", format!("{width}x{height}, {channels} channels"));
         if let Some(latent) = &manifest.latent {
             lines.add("latents", format!("{} channels at 1/{} of the size", manifest.sample_shape[0], latent.factor));
         }
         for fact in &self.facts {
             lines.add(fact.label, &fact.text);
+        }
+        let steps = preset.steps.map(|steps| format!("--steps {steps}"));
+        let sampler = preset.sampler.map(|sampler| format!("--sampler {sampler}"));
+        let cfg_scale = preset.cfg_scale.map(|scale| format!("--cfg-scale {scale}"));
+        let settings: Vec<String> = [steps, sampler, cfg_scale].into_iter().flatten().collect();
+        if !settings.is_empty() {
+            lines.add("exported with", format!("{}, in place of the model's own", settings.join(" ")));
+        }
+        if let Some(packed) = &manifest.only_packed {
+            let precisions = packed.precisions.join(",");
+            lines.add("only packs", format!("for --pack {} --precision {precisions}", packed.instructions.join(",")));
         }
         for head in &manifest.variance_heads {
             lines.add("head", format!("for --variance {head}"));

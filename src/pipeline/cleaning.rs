@@ -29,7 +29,7 @@ pub struct Listing {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct CachedModel {
-    /// Its hub id, or the name of its file or folder.
+    /// Its hub id or its path, or only the name of its file once its graphs have gone.
     pub name: String,
     /// Those of its graphs, packs and tables.
     pub bytes: u64,
@@ -65,7 +65,7 @@ pub fn list() -> Result<Listing> {
         let last_used = item.last_used.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         model.last_used = model.last_used.max(last_used.as_secs());
         model.is_in_use |= item.is_in_use;
-        model.is_source_missing |= item.source == Source::Missing;
+        model.is_source_missing |= item.kind == Kind::Bundle && item.source == Source::Missing;
     }
     let mut models: Vec<CachedModel> = by_name.into_values().collect();
     models.sort_by_key(|model| std::cmp::Reverse(model.last_used));
@@ -96,9 +96,10 @@ pub fn clean(models: &[impl AsRef<Path>], with_tables: bool) -> Result<Cleaned> 
 
 /// A model may be named as it is listed, or as it is loaded.
 fn listed_name(model: &Path, items: &[Item]) -> Result<String> {
-    let as_loaded = Location::parse(family::full_name(model)).map(|location| location.name());
-    let as_file = model.file_name().map(|name| name.to_string_lossy().into());
-    let mut spellings = [model.to_string_lossy().into()].into_iter().chain(as_loaded).chain(as_file);
+    let on_hub = Location::parse(family::full_name(model)).ok().filter(|location| location.hub_repository().is_some());
+    // Only a path that exists has a canonical form.
+    let paths = [Ok(model.into()), model.canonicalize(), std::path::absolute(model)].into_iter().flatten();
+    let mut spellings = paths.map(|path| path.to_string_lossy().into()).chain(on_hub.map(|location| location.name()));
     let name = spellings.find(|name| items.iter().any(|item| item.owners.contains(name)));
     require!(name.is_some(), "the cache has nothing of ", model.display(), "; name a model as the cache lists it");
     Ok(name.unwrap_or_default())

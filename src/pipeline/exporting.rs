@@ -12,12 +12,14 @@ use super::schedule_options::ScheduleOptions;
 use super::size::Size;
 use crate::backend::{Precision, cpu, ort};
 use crate::bundle::tables::Tables;
-use crate::bundle::{Bundle, BundleWriter, Manifest, OnlyPacked, Preset, Storage};
+use crate::bundle::{Assumption, Bundle, BundleWriter, Manifest, OnlyPacked, Preset, Storage};
 use crate::checkpoint::adapter::{Adapter, AdapterSet};
 use crate::error::{Field, require};
 use crate::export::merge_adapters;
 use crate::kernels::InstructionSet;
+use crate::process::Schedule;
 use crate::progress::Progress;
+use crate::sampler::Sampler;
 use crate::{family, files};
 
 /// How to export a model. Start from `ExportOptions::default()`, since fields may be added.
@@ -79,6 +81,8 @@ pub fn export(model: impl AsRef<Path>, output: impl AsRef<Path>, options: &Expor
     let failure = format!("cannot export {}", manifest.name);
     let staged = writer.write_manifest(manifest).context(failure)?;
 
+    check_preset(staged.manifest())?;
+
     // What `tune` has learnt about these weights goes with them.
     let tuned = if let ModelSource::Bundle(bundle) = &source { bundle } else { &staged };
     Tables::new(tuned, tuned.manifest().sample_shape, &tuned.manifest().schedule).copy_to(staged.folder())?;
@@ -98,15 +102,20 @@ impl ExportOptions {
             Field::ExportPack,
             ", and cannot run on TensorRT"
         );
-        let Preset { steps, sampler, cfg_scale, .. } = self.preset;
-        Request { steps, sampler: sampler.unwrap_or_default(), cfg_scale, ..Default::default() }.check()
+        let is_fitted = self.preset.sampler == Some(Sampler::Fitted);
+        require!(
+            !is_fitted,
+            Field::Sampler,
+            " fitted is no default to store, since auto takes a fitted solver wherever there is one"
+        );
+        request_of(&self.preset).check()
     }
 
-    /// Refuses the settings that this model could not run with.
     fn record_in(&self, manifest: &mut Manifest) -> Result<()> {
         manifest.preset = self.preset.or(&manifest.preset);
-        Size::usual(manifest)?;
-        loaded::check_cfg_scale(family::of(manifest)?, manifest.preset.cfg_scale)?;
+        if manifest.preset.steps.is_some() {
+            manifest.assumed.retain(|assumption| !matches!(assumption, Assumption::BaseModel(_)));
+        }
         if self.only_packed {
             let reads_codes = manifest.latent.as_ref().is_some_and(|latent| latent.is_quantised);
             require!(!reads_codes, "this model's decoder looks up codes in its weights, so they cannot be left out");
@@ -117,6 +126,30 @@ impl ExportOptions {
         }
         Ok(())
     }
+}
+
+fn request_of(preset: &Preset) -> Request {
+    Request {
+        steps: preset.steps,
+        sampler: preset.sampler.unwrap_or_default(),
+        cfg_scale: preset.cfg_scale,
+        ..Default::default()
+    }
+}
+
+/// Refuses here what would otherwise fail on the board.
+fn check_preset(manifest: &Manifest) -> Result<()> {
+    let size = Size::usual(manifest)?;
+    loaded::check_cfg_scale(family::of(manifest)?, manifest.preset.cfg_scale)?;
+    if manifest.preset.steps.is_none() && manifest.preset.sampler.is_none() {
+        return Ok(());
+    }
+    let mut config = request_of(&manifest.preset).sampler_config();
+    if let Some(defaults) = manifest.defaults.as_ref().filter(|_| config.sampler == Sampler::Auto) {
+        config.sampler = defaults.sampler;
+    }
+    let usual_steps = manifest.defaults.as_ref().map(|defaults| defaults.steps);
+    config.plan(&Schedule::new(manifest.schedule.clone())?, size.sample_shape, usual_steps).map(drop)
 }
 
 /// Starts from the model's bundle in the cache.
@@ -154,8 +187,9 @@ fn write_components(source: &ModelSource, writer: &BundleWriter, progress: &Prog
 
 fn pack(bundle: &Bundle, options: &ExportOptions) -> Result<()> {
     let manifest = bundle.manifest();
+    let size = Size::usual(manifest)?;
     for component in bundle.components() {
-        let signature = manifest.signature(&component.name, Size::usual(manifest)?.sample_shape)?;
+        let signature = manifest.signature(&component.name, size.sample_shape)?;
         for &precision in &options.precisions {
             for &instructions in &options.pack {
                 cpu::pack_into_bundle(component, &signature, instructions, precision, &options.progress)?;

@@ -137,11 +137,12 @@ fn derive(
 ) -> Result<Bundle> {
     let folder = BundleCache::folder(&base.manifest().name, &[&[REVISION], base.key()?.as_bytes(), change.as_bytes()])?;
     let storage = if base.is_in_training() { Storage::Copy } else { Storage::Refer };
-    cache.get(&folder, storage, |writer| {
+    let derived = cache.get(&folder, storage, |writer| {
         let manifest = write(writer)?;
         writer.keep_rest(base, &manifest)?;
         Ok(manifest)
-    })
+    })?;
+    Ok(derived.holding(base))
 }
 
 fn locate_autoencoder(checkpoint: &Checkpoint) -> Result<()> {

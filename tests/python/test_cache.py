@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from common import generate, run
+from common import generate, notes, run
 from networks import save_pipeline, unet
+from stable import saved
 
 HOUR = 3600
 
@@ -30,7 +31,10 @@ def save(name, seed):
 
 
 def listing(binary):
-    return {model["name"]: model for model in json.loads(run(binary, "cache", "list", "--json"))["models"]}
+    return {
+        model["name"].removeprefix(f"{Path.cwd()}/"): model
+        for model in json.loads(run(binary, "cache", "list", "--json"))["models"]
+    }
 
 
 def use(binary, cache, *names):
@@ -94,7 +98,7 @@ def test_tables_and_a_model_without_its_source_go_only_when_they_are_named(binar
     assert left["unplugged"]["bytes"] == kept and left["unplugged"]["is_source_missing"]
 
     refused(["cache", "clean", "unplugged", "typo"], ["typo"], code=2)
-    run(binary, "cache", "clean", "unplugged", "./tuned")
+    run(binary, "cache", "clean", "unplugged", "tuned")
     assert list(listing(binary)) == ["tuned"]
     run(binary, "cache", "clean", "tuned", "--tables")
     assert listing(binary) == {}
@@ -119,6 +123,22 @@ def test_what_is_in_use_stays(binary, cache, monkeypatch, is_bundle):
             assert json.loads(run(binary, "cache", "clean", "--json"))["in_use"] > 0
             (held,) = packs(cache)
             assert np.array_equal(generate(binary, "-m", "b", "--steps", 1), expected)
-            assert held.exists() and listing(binary)["a"]["is_in_use"]
+            assert held.exists() and listing(binary)["bundle" if is_bundle else "a"]["is_in_use"]
         finally:
             running.kill()
+
+
+def test_two_models_of_one_name_are_kept_apart(binary, cache):
+    use(binary, cache, save("usb/model", 0), save("home/model", 1))
+    shutil.move("usb", "unplugged")
+    run(binary, "cache", "clean", "home/model")
+    assert list(listing(binary)) == ["usb/model"] and len(packs(cache)) == 1
+
+
+def test_a_model_above_the_limit_is_not_made_again_for_each_run(binary, monkeypatch):
+    saved("small-1")
+    monkeypatch.setenv("FEWSTEP_CACHE_LIMIT", "1K")
+    command = ["generate", "-m", "model", "--vae", "model/vae", "-p", "", "--steps", 1]
+    assert "packing" in notes(binary, *command)
+    again = notes(binary, *command)
+    assert "packing" not in again and "exporting" not in again

@@ -124,6 +124,6 @@ def test_pictures_and_masks_that_cannot_be_used(refused, tiny, pixels):
     refused(["generate", "-m", tiny, "-i", tiny / "model_index.json"], ["model_index.json", "PNG"])
     refused([*start, "--strength", 0], ["--strength"], code=2)
     refused([*start, "--sampler", "fitted"], ["--init-image"], code=2)
-    refused([*start, "--mask", "black.png"], ["--mask", "black"], code=2)
+    refused([*start, "--mask", "black.png"], ["--mask", "no light part"], code=2)
     refused([*start, "--mask", "wide.png"], ["--mask", "8x4", "16x16"], code=2)
     refused([*start, "--mask", "clear.png"], ["clear.png", "transparent"], code=2)

@@ -11,7 +11,6 @@ import pytest
 import safetensors.torch
 import torch
 
-import pipelines
 from common import generate, run
 from stable import PROMPT, assert_differs, assert_same, photo, saved, theirs
 
@@ -32,7 +31,7 @@ def adapt(made, config):
 @pytest.mark.parametrize("precision", LEAST_DB)
 @pytest.mark.parametrize("instructions", [[], ["portable"]], ids=["native", "portable"])
 def test_one_pack_serves_every_size_prompt_and_adapter(binary, tmp_path, instructions, precision):
-    made = saved("small-1")
+    made = saved("small-1", attention_head_dim=(1, 2))
     run(binary, "export", "model", "-o", "board", "--pack", *instructions, "--only-packed", "--precision", precision)
     shutil.rmtree("model")
     shutil.rmtree(tmp_path / "cache")
@@ -68,11 +67,13 @@ def test_its_defaults_are_those_that_it_was_exported_with(binary, refused):
     assert_same(generate(binary, "-m", "whole", "-p", PROMPT, "--precision", "f32"), expected)
     run(binary, "export", "whole", "-o", "board", "--pack", "--only-packed", "--precision", "f32")
     assert_same(generate(binary, "-m", "board", "-p", PROMPT), expected)
+    assert "42x26" in run(binary, "info", "-m", "board")
     assert json.loads(run(binary, "generate", "-m", "board", "-p", "", "--steps", 1, "--json"))["steps"] == 1
 
-    refused(["generate", "-m", "board", "-p", "", "--precision", "int8"], ["no weights but its packs", "f32"])
+    refused(["generate", "-m", "board", "-p", "", "--precision", "int8"], ["no weights but its packs", "int8"])
     refused(["export", "board", "-o", "again"], ["no weights but its packs"])
     refused(["export", "model", "-o", "again", "--cfg-scale", 500], ["--cfg-scale"], code=2)
+    refused(["export", "model", "-o", "again", "--sampler", "lcm", "--steps", 200], ["200"], code=2)
     refused(["export", "model", "-o", "again", "-W", 0], ["--width"], code=2)
 
 

@@ -24,8 +24,11 @@ impl Names {
     fn new(component: &Component, signature: &Signature) -> Result<Self> {
         let graph_key =
             cache::key(&[&[FINDINGS_VERSION], &component.graph_bytes()?, component.info.weights_hash.as_bytes()]);
-        let program_key =
-            cache::key(&[&[COMPILER_REVISION], graph_key.as_bytes(), format!("{signature:?}").as_bytes()]);
+        let program_key = cache::key(&[
+            &[COMPILER_REVISION, component.only_packed.is_some().into()],
+            graph_key.as_bytes(),
+            format!("{signature:?}").as_bytes(),
+        ]);
         Ok(Self {
             program: derived::name(component, &format!("{program_key}.program")),
             findings: derived::name(component, &format!("{graph_key}.findings")),

@@ -1,6 +1,6 @@
 //! Finds a component's packed weights: in its bundle, then in the cache, or else makes them.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use memmap2::MmapMut;
 
 use super::pack::{self, Pack};
@@ -41,6 +41,14 @@ pub fn packed_weights(request: &PackRequest, program: &mut Program) -> Result<Pa
     let pack = Pack::lay_out(program, request.component, request.target)?;
     if let Some(weights) = request.find(&pack) {
         return Ok(weights);
+    }
+    if let Some(packed) = &request.component.only_packed {
+        let Target { instructions, precision, .. } = request.target;
+        bail!(
+            "{} has no weights but its packs, and no sound one for {instructions} in {precision}; it was packed for {}, so copy it again or export it for this machine",
+            request.component.folder.display(),
+            packed.instructions.join(" and ")
+        );
     }
     // A fault in these is no reason to pack in memory instead.
     let stored = request.component.weights()?;

@@ -46,7 +46,10 @@ pub fn compile_for_inference(
     let weights = (!is_known).then(|| component.weights()).transpose()?;
     guard::own_code(|| {
         let new_findings = weights.map(|weights| Findings::examine(&mut compiled, &weights));
-        single_head::fuse(&mut compiled.program);
+        // An adapter for these layers would have to be merged into weights that such a bundle lacks.
+        if component.only_packed.is_none() {
+            single_head::fuse(&mut compiled.program);
+        }
         activations::fuse(&mut compiled.program);
         Ok(ForInference { compiled, new_findings })
     })
