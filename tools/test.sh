@@ -15,4 +15,5 @@ for example in "generate tests/fixtures/bundle-v1 $builds/example.png" {watch,se
   read -r name model output <<<"$example"
   XDG_CACHE_HOME=$builds/test-cache "$builds/release/examples/$name" ${model:+"$model"} ${output:+"$output"} >/dev/null
 done
-"$(python3 tools/environment.py)" -m pytest -q
+# PyTorch gains nothing from threads on networks this small, so the cores go to separate tests.
+OMP_NUM_THREADS=1 "$(python3 tools/environment.py)" -m pytest -q --numprocesses auto --maxprocesses 4
