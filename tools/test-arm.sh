@@ -25,7 +25,7 @@ for message in map(json.loads, sys.stdin):
         print(message["executable"])')
 test_as() {
   while read -r test; do
-    XDG_CACHE_HOME=$builds/test-cache qemu-aarch64 -cpu "$1" "$test" </dev/null
+    EMULATED=1 XDG_CACHE_HOME=$builds/test-cache qemu-aarch64 -cpu "$1" "$test" </dev/null
   done <<<"$tests"
 }
 test_as cortex-a72 &

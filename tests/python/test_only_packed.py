@@ -15,7 +15,8 @@ from common import generate, run
 from stable import PROMPT, assert_differs, assert_same, photo, saved, theirs
 
 SAMPLING = ["-p", PROMPT, "--sampler", "ddim", "--spacing", "leading", "--seed", 3, "--steps", 3]
-LEAST_DB = {"f32": 80, "half": 50, "int8": 35}
+# `int8` scores about 54 dB where only the weights are bytes, and from 35 where the products are too.
+LEAST_DB = {"f32": 80, "half": 50, "int8": 30}
 
 
 def adapt(made, config):

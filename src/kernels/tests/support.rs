@@ -16,8 +16,9 @@ use crate::kernels::resample::resample;
 pub const EPSILON: f32 = 1e-5;
 pub const CACHE_BYTES: usize = 1 << 20;
 
-/// The same cases on every run.
+/// The same cases on every run. An emulator is some fifty times slower, and gets the first third of them.
 pub fn fixed_cases(cases: u32, seed: u64) -> ProptestConfig {
+    let cases = if std::env::var_os("EMULATED").is_some() { cases.div_ceil(3) } else { cases };
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Default::default() }
 }
 
