@@ -40,7 +40,7 @@ impl<'a> BundleCache<'a> {
                 Ok(result) => {
                     // Only now is every bundle open that the work needs, with its claim to the packs of any orphan.
                     if cache.has_grown {
-                        eviction::make_room(0, &[]);
+                        eviction::make_room(0, None);
                     }
                     return Ok(result);
                 }

@@ -103,13 +103,17 @@ pub fn recall_owner(tag: &str) -> Option<String> {
     std::fs::read_to_string(folder().ok()?.join(OWNERS).join(tag)).ok()
 }
 
-/// Only a listing needs the note, so a failure to write it is passed over.
 pub fn remember_owner(tag: &str, model: &str) {
-    if recall_owner(tag).as_deref() != Some(model)
-        && let Ok(owners) = folder().map(|folder| folder.join(OWNERS))
-        && let Ok(_lock) = lock(&owners)
-    {
-        let _ = files::write_bytes(&owners.join(tag), model);
+    if let Ok(folder) = folder() {
+        write_note(&folder.join(OWNERS).join(tag), model);
+    }
+}
+
+/// A note is only a convenience, so a failure to write it is passed over.
+fn write_note(note: &Path, text: &str) {
+    let is_current = std::fs::read_to_string(note).is_ok_and(|stored| stored == text);
+    if !is_current && let Ok(_lock) = lock(files::parent(note)) {
+        let _ = files::write_bytes(note, text);
     }
 }
 
@@ -125,13 +129,8 @@ pub fn recall_path(key: &str) -> Option<String> {
 }
 
 /// Notes where the file with this [`key`] lies, so that a picture can name it without giving away its path.
-/// The note is only a convenience, so a failure to write it is passed over.
 pub fn remember_path(key: &str, path: &Path) {
-    let text = path.to_string_lossy();
-    if recall_path(key).as_deref() != Some(&text)
-        && let Some(note) = path_note(key)
-        && let Ok(_lock) = lock(files::parent(&note))
-    {
-        let _ = files::write_bytes(&note, text.as_bytes());
+    if let Some(note) = path_note(key) {
+        write_note(&note, &path.to_string_lossy());
     }
 }

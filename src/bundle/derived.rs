@@ -12,8 +12,9 @@ use super::names::PACKED;
 use crate::files::{self, MappedFile};
 
 /// The hexadecimal digits of a tag.
-pub const TAG_LEN: usize = 16;
+const TAG_LEN: usize = 16;
 
+/// What the names of these files, and of tables, start with. The cache tells whose they are by it.
 pub fn tag(weights_hash: &str) -> String {
     weights_hash.chars().filter(char::is_ascii_hexdigit).take(TAG_LEN).collect()
 }

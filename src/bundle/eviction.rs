@@ -31,12 +31,12 @@ pub fn total_bytes(items: &[Item]) -> u64 {
 }
 
 /// Removes what changed sources have orphaned, and then the least recently used until `incoming` more bytes fit. What is
-/// made from the weights with the `needed` hashes counts as in use. A failure leaves the cache larger, and nothing worse.
-pub fn make_room(incoming: u64, needed: &[&str]) {
+/// made from the weights with the `needed` hash counts as in use. A failure leaves the cache larger, and nothing worse.
+pub fn make_room(incoming: u64, needed: Option<&str>) {
     let Ok(mut items) = inventory::take() else { return };
     let limit = limit(&items).unwrap_or(u64::MAX);
     let mut total = total_bytes(&items).saturating_add(incoming);
-    let is_needed = |item: &Item| needed.iter().any(|hash| item.tags == [derived::tag(hash)]);
+    let is_needed = |item: &Item| needed.is_some_and(|hash| item.tags == [derived::tag(hash)]);
     items.retain(|item| {
         item.kind != Kind::Table && item.source != Source::Missing && !item.is_in_use && !is_needed(item)
     });

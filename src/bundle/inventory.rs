@@ -28,7 +28,8 @@ pub enum Kind {
     Table,
 }
 
-/// Where several bundles share a file, the last of their states is the file's.
+/// The state of the checkpoint that an item was made from. They are in order of how much they protect it, and a file
+/// that several bundles share has the greatest of theirs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     /// It has been saved again, so this will never be asked for.

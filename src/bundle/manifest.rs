@@ -221,7 +221,7 @@ impl Manifest {
         self.assumptions().for_each(|note| progress.note(note));
     }
 
-    /// Whether the size of its packs counts for more than the last tenth of its speed.
+    /// Whether it gets lean packs, which are a fraction of the size and a little slower.
     pub(crate) fn is_large(&self) -> bool {
         self.parameters >= 100_000_000
     }

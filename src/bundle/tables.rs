@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use super::cache;
 use super::opened::Bundle;
+use super::{cache, derived};
 use crate::files::{self, checksum};
 use crate::process::ScheduleConfig;
 
@@ -134,7 +134,7 @@ impl Tables {
     }
 
     fn prefix(&self) -> String {
-        format!("{}-", &self.validity.weights_hash[..16])
+        format!("{}-", derived::tag(&self.validity.weights_hash))
     }
 
     fn size_tag(&self) -> String {

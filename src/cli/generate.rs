@@ -64,14 +64,16 @@ fn refuse_missing_files(arguments: &GenerateArguments) -> Result<()> {
 fn run_each_prompt(generator: &mut Generator, mut request: Request, prompts: Prompts) -> Result<()> {
     // Trying the options at once refuses wrong ones, so that a later refusal is a line's own fault. It also starts the
     // networks while a pipe is still silent. The prompt calls each embedding, so that none is said to be unused.
-    let embeddings = generator.arguments.model.embedding.iter().filter_map(|path| path.file_stem()?.to_str());
-    request.prompt = Some(embeddings.map(|name| format!("{name} ")).collect());
-    let is_plain = request.plain_prompt;
-    // Their names may have brackets.
-    request.plain_prompt |= !generator.arguments.model.embedding.is_empty();
-    let resolved = generator.session.resolve(&request)?;
-    generator.sheet(&request, &resolved)?;
-    request.plain_prompt = is_plain;
+    let embeddings = &generator.arguments.model.embedding;
+    let names = embeddings.iter().filter_map(|path| path.file_stem()?.to_str());
+    let trial = Request {
+        prompt: Some(names.map(|name| format!("{name} ")).collect()),
+        // Their names may have brackets.
+        plain_prompt: request.plain_prompt || !embeddings.is_empty(),
+        ..request.clone()
+    };
+    let resolved = generator.session.resolve(&trial)?;
+    generator.sheet(&trial, &resolved)?;
 
     let first_seed = request.seed;
     let mut total = 0;

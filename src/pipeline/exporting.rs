@@ -157,10 +157,11 @@ fn write_changed(model: &Path, writer: &BundleWriter, options: &ExportOptions) -
     let progress = &options.progress;
     let changes = options.vae.clone().map(Change::Autoencoder).into_iter().collect();
     ModelFiles::open(Base::Model(model.into()), changes, progress)?.read(progress, |base| {
+        // Damage has this run again, so it must come to light before anything is written.
         base.check_weights()?;
         let none = AdapterSet::default();
-        let manifest =
-            merge_adapters(base, &none.with(&options.adapters, Field::Adapters, base, &none, progress)?, writer)?;
+        let adapters = none.with(&options.adapters, Field::Adapters, base, &none, progress)?;
+        let manifest = merge_adapters(base, &adapters, writer)?;
         writer.keep_rest(base, &manifest)?;
         Ok(manifest)
     })

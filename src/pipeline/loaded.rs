@@ -128,8 +128,8 @@ impl LoadedModel {
 
     /// The guidance scale in use, if the model takes a prompt. Up to 1 there is no guidance, as in diffusers.
     pub fn cfg_scale(&self, wanted: Option<f64>, sampler: Sampler) -> Result<Option<f64>> {
-        check_cfg_scale(self.family, wanted)?;
         if !self.family.takes_prompt() {
+            check_cfg_scale(self.family, wanted)?;
             return Ok(None);
         }
         let stated = wanted.or(self.manifest().preset.cfg_scale);

@@ -83,7 +83,7 @@ impl PackRequest<'_> {
                 let _ = std::fs::remove_file(entry.path());
             }
         }
-        eviction::make_room(pack.file_len() as u64, &[&self.component.info.weights_hash]);
+        eviction::make_room(pack.file_len() as u64, Some(&self.component.info.weights_hash));
         files::write_whole(&path, |file| pack.write(stored, self.pool, file, self.progress))?;
         self.find(pack).with_context(|| format!("{} does not read back as it was written", path.display()))
     }

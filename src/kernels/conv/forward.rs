@@ -133,13 +133,14 @@ unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(work: Work, pool: &mut Pool)
         let compact = stored.as_ptr().add(panel * layout.len());
         Expansion { layout, algorithm: conv.filters.algorithm, compact, expanded }.run::<A>();
     };
-    // A panel that is ready to be multiplied. `room` is the thread's own scratch past its temporary memory.
-    let weights = |panel: usize, room: *mut Word| match sharing.expanding {
+    // A panel that is ready to be multiplied.
+    let weights = |panel: usize, thread: usize| match sharing.expanding {
         Expanding::Never => stored.as_ptr().add(panel * panel_len),
         Expanding::AtOnce => scratch.shared(panel * panel_len).at(0),
         Expanding::ByPanel => {
-            expand(panel, room);
-            room
+            let expanded = scratch.private(thread).add(blocking.temporary_len);
+            expand(panel, expanded);
+            expanded
         }
     };
     let prepare = |block, units, block_scratch| {
@@ -179,7 +180,7 @@ unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(work: Work, pool: &mut Pool)
             branch.encode::<A>(hidden(branch, block, block_scratch), 0..K::sum_rows(block));
         }
         for panel in 0..panels {
-            multiply_output(block, panel, weights(panel, block_scratch.rows), block_scratch);
+            multiply_output(block, panel, weights(panel, thread), block_scratch);
         }
     });
 
@@ -213,7 +214,7 @@ unsafe fn run_blocks<A: Arithmetic, K: BlockKernel>(work: Work, pool: &mut Pool)
         let blocks_in_task = if sharing.expanding == Expanding::ByPanel { band_blocks } else { 1 };
         pool.run(band_blocks / blocks_in_task * panels, &|task, thread| {
             let panel = task % panels;
-            let weights = weights(panel, scratch.private(thread).add(blocking.temporary_len));
+            let weights = weights(panel, thread);
             for index in (task / panels..).take(blocks_in_task) {
                 multiply_output(blocking.block(conv, first + index), panel, weights, block_scratch(index, thread));
             }

@@ -33,12 +33,9 @@ impl Findings {
             op.traits.grid = grid(op, stored);
             findings.layers.insert(layer_key(&step.name, op), op.traits);
         }
-        let initializers = &mut compiled.model.graph.get_or_insert_default().initializer;
-        let is_weight: Vec<bool> = initializers.iter().map(onnx::is_external).collect();
         compiled.embed_stock_weights(stored);
-        let embedded = compiled.model.graph.iter().flat_map(|graph| &graph.initializer).zip(is_weight);
-        findings.stock_weights =
-            embedded.filter(|(_, is_weight)| *is_weight).map(|(tensor, _)| tensor.clone()).collect();
+        let initializers = compiled.model.graph.iter().flat_map(|graph| &graph.initializer);
+        findings.stock_weights = initializers.filter(|tensor| stored.get(&tensor.name).is_some()).cloned().collect();
         findings
     }
 
